@@ -1,0 +1,87 @@
+// The standard headers and few helpers that every kernel uses.
+//
+// An isa_*.cpp includes this before it enables its instructions. Otherwise the linker could hand
+// its copy of a standard function to a processor that lacks them.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <new>
+#include <numeric>
+#include <stdexcept>
+#include <vector>
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "stored integers are read as they lie");
+
+#define UNWEIGHT_INLINE inline __attribute__((always_inline))
+#define UNWEIGHT_UNROLL _Pragma("GCC unroll 16")
+
+namespace unweight {
+
+constexpr size_t kCacheLineBytes = 64;
+constexpr size_t kMaxChunkSourceBytes = 8 << 20;
+
+// Bytes that do not follow docs/format.md.
+struct FormatError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+inline void require(bool holds, const char* otherwise) {
+  if (!holds) throw FormatError(otherwise);
+}
+
+constexpr size_t ceil_div(size_t value, size_t unit) { return (value + unit - 1) / unit; }
+constexpr size_t round_up(size_t value, size_t unit) { return ceil_div(value, unit) * unit; }
+
+template <class T>
+UNWEIGHT_INLINE T read_unaligned(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+UNWEIGHT_INLINE void write_unaligned(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+// Uninitialised memory that starts on a cache line.
+template <class T>
+class Scratch {
+ public:
+  explicit Scratch(size_t count) : memory_(new uint8_t[count * sizeof(T) + kCacheLineBytes]) {}
+  T* data() const {
+    return reinterpret_cast<T*>(
+        round_up(reinterpret_cast<uintptr_t>(memory_.get()), kCacheLineBytes));
+  }
+
+ private:
+  std::unique_ptr<uint8_t[]> memory_;
+};
+
+using Histogram = std::array<uint32_t, 256>;
+
+// Counts `count` bytes that lie `kStride` apart. Exponents repeat often, so they are dealt to
+// several tables and an increment seldom waits for the one before.
+template <size_t kStride = 1>
+Histogram histogram(const uint8_t* bytes, size_t count) {
+  constexpr size_t kTables = 8;
+  uint32_t tables[kTables][256 + 16] = {};  // The gap keeps equal bytes out of one cache set.
+  size_t i = 0;
+  for (; i + kTables <= count; i += kTables) {
+    UNWEIGHT_UNROLL
+    for (size_t t = 0; t < kTables; ++t) ++tables[t][bytes[(i + t) * kStride]];
+  }
+  for (; i < count; ++i) ++tables[0][bytes[i * kStride]];
+  Histogram total{};
+  for (const auto& table : tables) {
+    for (size_t value = 0; value < total.size(); ++value) total[value] += table[value];
+  }
+  return total;
+}
+
+}  // namespace unweight

@@ -1,0 +1,183 @@
+// The Python module unweight._native: argument checks and the choice of instruction set.
+//
+// The codec takes buffers. The matrix functions take addresses, which is far cheaper for a torch
+// tensor, and their caller answers for the sizes.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+#include <sys/mman.h>
+
+#include "kernels.h"
+#include "memory_probe.h"
+
+namespace nb = nanobind;
+
+namespace unweight {
+namespace {
+
+using Input = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Output = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+// Best first.
+std::vector<const Kernels*> available_kernels() {
+  std::vector<const Kernels*> available;
+  for (const Kernels* kernels : {avx2_kernels(), portable_kernels()}) {
+    if (kernels) available.push_back(kernels);
+  }
+  return available;
+}
+
+std::atomic<const Kernels*> active{nullptr};
+const Kernels& kernels() { return *active; }
+
+std::vector<std::string> available_isas() {
+  std::vector<std::string> names;
+  for (const Kernels* kernels : available_kernels()) names.push_back(kernels->name);
+  return names;
+}
+
+void use_isa(const std::string& name) {
+  for (const Kernels* kernels : available_kernels()) {
+    if (name != kernels->name) continue;
+    active = kernels;
+    return;
+  }
+  throw std::invalid_argument("this processor cannot run " + name);
+}
+
+size_t huffman_encode(Input source, uint8_t width, uint8_t rotation, Output chunk) {
+  const auto elements = static_cast<uint32_t>(source.size() / std::max<uint8_t>(width, 1));
+  const huffman::Header header{elements, width, rotation, 0};
+  huffman::check(header, source.size());
+  require(chunk.size() >= huffman::encoded_bound(source.size()), "has no room to be written");
+  return kernels().huffman_encode(source.data(), header, chunk.data());
+}
+
+void huffman_decode(Input chunk, Output out) {
+  kernels().huffman_decode(chunk.data(), chunk.size(), out.data(), out.size());
+}
+
+// The chunk's size with no run verbatim, and with all.
+std::pair<size_t, size_t> palette_size_range(size_t rows, size_t columns) {
+  palette::Header header = palette::make_header(rows, columns);
+  const size_t least_bytes = header.stored_bytes();
+  header.verbatim_runs = header.runs();
+  return {least_bytes, header.stored_bytes()};
+}
+
+size_t palette_encode(Input source, size_t columns, Output chunk) {
+  const size_t rows = source.size() / sizeof(uint16_t) / std::max<size_t>(columns, 1);
+  const palette::Header header = palette::make_header(rows, columns);
+  require(rows * columns * sizeof(uint16_t) == source.size(), "does not hold whole rows");
+  require(chunk.size() >= palette_size_range(rows, columns).second, "has no room to be written");
+  return kernels().palette_encode(source.data(), header, chunk.data());
+}
+
+palette::Chunk open_palette(const Input& stored, size_t source_bytes) {
+  const palette::Chunk chunk(stored.data(), stored.size(), 0);
+  require(chunk.stored_bytes == stored.size(), "has bytes left over");
+  require(chunk.end_row * chunk.columns * sizeof(uint16_t) == source_bytes,
+          "holds the wrong number of weights");
+  chunk.check_verbatim_order();
+  return chunk;
+}
+
+size_t palette_columns(Input stored, size_t source_bytes) {
+  return open_palette(stored, source_bytes).columns;
+}
+
+void palette_decode(Input stored, Output out) {
+  const palette::Chunk chunk = open_palette(stored, out.size());
+  kernels().palette_decode(chunk, 0, chunk.end_row, out.data());
+}
+
+palette::Matrix open_matrix(uintptr_t payload, size_t payload_bytes, size_t rows, size_t columns) {
+  return {reinterpret_cast<const uint8_t*>(payload), payload_bytes, rows, columns};
+}
+
+void matrix_multiply(uintptr_t payload, size_t payload_bytes, size_t rows, size_t columns,
+                     uintptr_t input, size_t tokens, bool is_bf16, uintptr_t bias, uintptr_t output,
+                     size_t threads) {
+  const palette::Matrix weights = open_matrix(payload, payload_bytes, rows, columns);
+  if (tokens == 0 || rows == 0) return;
+  const auto values = [&](uintptr_t at) { return Values{reinterpret_cast<void*>(at), is_bf16}; };
+  kernels().multiply(
+      {weights, tokens, values(input), values(output), values(bias), std::max<size_t>(threads, 1)});
+}
+
+// Faulting in fresh memory 4 KB at a time costs as much as decoding into it.
+void prefer_huge_pages([[maybe_unused]] uintptr_t start, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr size_t kHugePageBytes = 2 << 20;
+  const uintptr_t first = round_up(start, kHugePageBytes);
+  const uintptr_t end = (start + bytes) / kHugePageBytes * kHugePageBytes;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
+
+void matrix_decode(uintptr_t payload, size_t payload_bytes, size_t rows, size_t columns,
+                   size_t first_row, size_t end_row, uintptr_t output, size_t threads) {
+  const palette::Matrix matrix = open_matrix(payload, payload_bytes, rows, columns);
+  if (first_row > end_row || end_row > rows) throw std::out_of_range("index out of range");
+  if (first_row == end_row) return;
+  const size_t row_bytes = columns * sizeof(uint16_t), task_rows = ceil_div(256 << 10, row_bytes);
+  parallel_for(ceil_div(end_row - first_row, task_rows), threads, [&](size_t task, size_t) {
+    size_t row = first_row + task * task_rows;
+    for (const size_t task_end = std::min(end_row, row + task_rows); row < task_end;) {
+      const palette::Chunk& chunk = matrix.chunk_of(row);
+      const size_t end = std::min(task_end, chunk.end_row);
+      kernels().palette_decode(chunk, row, end,
+                               reinterpret_cast<uint8_t*>(output) + (row - first_row) * row_bytes);
+      row = end;
+    }
+  });
+}
+
+void matrix_gather(uintptr_t payload, size_t payload_bytes, size_t rows, size_t columns,
+                   uintptr_t indices, size_t count, uintptr_t output) {
+  const palette::Matrix matrix = open_matrix(payload, payload_bytes, rows, columns);
+  for (size_t i = 0; i < count; ++i) {
+    const size_t row = reinterpret_cast<const int64_t*>(indices)[i];
+    if (row >= rows) throw std::out_of_range("index out of range in self");
+    kernels().palette_decode(matrix.chunk_of(row), row, row + 1,
+                             reinterpret_cast<uint8_t*>(output) + i * columns * sizeof(uint16_t));
+  }
+}
+
+}  // namespace
+}  // namespace unweight
+
+NB_MODULE(_native, m) {
+  using namespace unweight;
+  using namespace nb::literals;
+  const nb::call_guard<nb::gil_scoped_release> no_gil;
+  active = available_kernels().front();
+
+  nb::exception<FormatError>(m, "FormatError", PyExc_ValueError);
+  m.attr("MAX_CHUNK_SOURCE_BYTES") = kMaxChunkSourceBytes;
+  m.def("available_isas", available_isas);
+  m.def("active_isa", [] { return kernels().name; });
+  m.def("use_isa", use_isa);
+  m.def("borrow_openmp",
+        [](uintptr_t address) { borrow_openmp(reinterpret_cast<OpenMpParallel>(address)); });
+  m.def("prefer_huge_pages", prefer_huge_pages);
+
+  m.def("huffman_bound", huffman::encoded_bound);
+  m.def("huffman_encode", huffman_encode, "source"_a, "width"_a, "rotation"_a,
+        "chunk"_a.noconvert(), no_gil);
+  m.def("huffman_decode", huffman_decode, "chunk"_a, "out"_a.noconvert(), no_gil);
+  m.def("palette_size_range", palette_size_range);
+  m.def("palette_encode", palette_encode, "source"_a, "columns"_a, "chunk"_a.noconvert(), no_gil);
+  m.def("palette_columns", palette_columns, no_gil);
+  m.def("palette_decode", palette_decode, "chunk"_a, "out"_a.noconvert(), no_gil);
+
+  m.def("matrix_multiply", matrix_multiply, no_gil);
+  m.def("matrix_decode", matrix_decode, no_gil);
+  m.def("matrix_gather", matrix_gather, no_gil);
+  m.def(
+      "read_memory",
+      [](Input bytes, size_t threads) { return read_memory(bytes.data(), bytes.size(), threads); },
+      no_gil);
+}

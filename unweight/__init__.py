@@ -1,0 +1,29 @@
+"""Lossless compression of LLM weights. The names in `__all__` are public; all else is private."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from unweight.errors import UnweightError
+
+if TYPE_CHECKING:
+    from unweight.codec.blob import decode, encode
+    from unweight.torch.convert import compress_model
+    from unweight.torch.modules import Linear
+    from unweight.torch.pretrained import from_pretrained
+
+__all__ = ["Linear", "UnweightError", "compress_model", "decode", "encode", "from_pretrained"]
+
+# Imported on first use, so that the core starts quickly and works without torch.
+_HOMES = {
+    "Linear": "torch.modules",
+    "compress_model": "torch.convert",
+    "decode": "codec.blob",
+    "encode": "codec.blob",
+    "from_pretrained": "torch.pretrained",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

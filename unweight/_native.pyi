@@ -1,0 +1,56 @@
+import numpy as np
+from numpy.typing import NDArray
+
+_Bytes = NDArray[np.uint8]
+
+MAX_CHUNK_SOURCE_BYTES: int
+
+class FormatError(ValueError): ...
+
+def available_isas() -> list[str]: ...
+def active_isa() -> str: ...
+def use_isa(name: str, /) -> None: ...
+def borrow_openmp(address: int, /) -> None: ...
+def prefer_huge_pages(address: int, size: int, /) -> None: ...
+def huffman_bound(source_bytes: int, /) -> int: ...
+def huffman_encode(source: _Bytes, width: int, rotation: int, chunk: _Bytes) -> int: ...
+def huffman_decode(chunk: _Bytes, out: _Bytes) -> None: ...
+def palette_size_range(rows: int, columns: int, /) -> tuple[int, int]: ...
+def palette_encode(source: _Bytes, columns: int, chunk: _Bytes) -> int: ...
+def palette_columns(chunk: _Bytes, source_bytes: int, /) -> int: ...
+def palette_decode(chunk: _Bytes, out: _Bytes) -> None: ...
+def matrix_multiply(
+    payload: int,
+    payload_bytes: int,
+    rows: int,
+    columns: int,
+    input: int,
+    tokens: int,
+    is_bf16: bool,
+    bias: int,
+    output: int,
+    threads: int,
+    /,
+) -> None: ...
+def matrix_decode(
+    payload: int,
+    payload_bytes: int,
+    rows: int,
+    columns: int,
+    first_row: int,
+    end_row: int,
+    output: int,
+    threads: int,
+    /,
+) -> None: ...
+def matrix_gather(
+    payload: int,
+    payload_bytes: int,
+    rows: int,
+    columns: int,
+    indices: int,
+    count: int,
+    output: int,
+    /,
+) -> None: ...
+def read_memory(memory: _Bytes, threads: int, /) -> int: ...

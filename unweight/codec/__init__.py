@@ -1,0 +1,1 @@
+"""Arrays to chunks and back. docs/format.md specifies the bytes."""

@@ -1,0 +1,67 @@
+"""What the encoders need to know of a tensor, and where it is cut into chunks."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unweight._native import MAX_CHUNK_SOURCE_BYTES
+
+Bytes = NDArray[np.uint8]
+
+CHUNK_BYTES = 1 << 20
+CHUNK_ALIGNMENT = 64
+# A GPU warp multiplies 16 rows, so a chunk of whole such slabs gives each warp one palette.
+SLAB_ROWS = 16
+# Below this, the matrices of a 3-d tensor are convolution taps and not experts.
+LEAST_EXPERT_BYTES = 16 << 10
+
+# Element width in bytes, and the left rotation that brings an 8-bit exponent into the top byte.
+_PLANES = {
+    "BF16": (2, 1),
+    "F32": (4, 1),
+    "C64": (4, 1),
+    **dict.fromkeys(("F16", "I16", "U16"), (2, 0)),
+    **dict.fromkeys(("I32", "U32"), (4, 0)),
+    **dict.fromkeys(("F64", "I64", "U64"), (8, 0)),
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The default describes plain bytes. `rows` and `columns` are set for BF16 matrices only."""
+
+    width: int = 1
+    rotation: int = 0
+    rows: int = 0
+    columns: int = 0
+
+    @classmethod
+    def of(cls, dtype: str, shape: Sequence[int]) -> "Layout":
+        """`dtype` is a safetensors name. A stack of experts gives the layout of one of them."""
+        planes = _PLANES.get(dtype, (1, 0))
+        is_stack = len(shape) == 3 and 2 * math.prod(shape[1:]) >= LEAST_EXPERT_BYTES
+        is_matrix = dtype == "BF16" and (len(shape) == 2 or is_stack)
+        if is_matrix and 0 < 2 * shape[-1] <= MAX_CHUNK_SOURCE_BYTES:
+            return cls(*planes, rows=shape[-2], columns=shape[-1])
+        return cls(*planes)
+
+    def cut(self, size: int) -> Iterator[slice]:
+        """The byte range of each chunk. A matrix is cut between rows, and experts kept apart."""
+        if size == 0:
+            return
+        matrix_bytes, step = size, CHUNK_BYTES
+        if self.columns:
+            row_bytes = 2 * self.columns
+            slabs = max(1, CHUNK_BYTES // (SLAB_ROWS * row_bytes))
+            matrix_bytes = self.rows * row_bytes
+            step = min(slabs * SLAB_ROWS, MAX_CHUNK_SOURCE_BYTES // row_bytes) * row_bytes
+        for matrix in range(0, size, matrix_bytes):
+            for start in range(matrix, matrix + matrix_bytes, step):
+                yield slice(start, min(start + step, matrix + matrix_bytes))
+
+
+def aligned(size: int) -> int:
+    return size + -size % CHUNK_ALIGNMENT

@@ -1,0 +1,47 @@
+"""Palette chunks, and payloads: a matrix's palette chunks end to end, as the kernels read them."""
+
+import mmap
+from collections.abc import Iterable
+
+import numpy as np
+
+from unweight import _native
+from unweight.codec.layout import Bytes, Layout
+
+
+def size_range(source_bytes: int, columns: int) -> tuple[int, int]:
+    """The size of a chunk with no run verbatim, and with all."""
+    return _native.palette_size_range(source_bytes // (2 * columns), columns)
+
+
+def encode(source: Bytes, layout: Layout) -> Bytes | None:
+    """None unless this is a matrix wide enough to make up for its padding."""
+    if not layout.columns or size_range(source.size, layout.columns)[0] >= source.size:
+        return None
+    return encode_rows(source, layout.columns)
+
+
+def encode_rows(source: Bytes, columns: int) -> Bytes:
+    chunk = np.empty(size_range(source.size, columns)[1], np.uint8)
+    return chunk[: _native.palette_encode(source, columns, chunk)]
+
+
+def decode(stored: Bytes, out: Bytes) -> None:
+    _native.palette_decode(stored, out)
+
+
+def join_payload(chunks: Iterable[Bytes], source_sizes: Iterable[int], columns: int) -> Bytes:
+    """Copy `chunks` into one array as they arrive, given the source bytes that each covers."""
+    ranges = [size_range(size, columns) for size in source_sizes]
+    if not ranges:
+        return np.empty(0, np.uint8)
+    least_bytes, most_bytes = map(sum, zip(*ranges, strict=True))
+    # Mapped pages cost nothing until they are touched, so the worst case can be reserved. They
+    # also stay out of the heap, where they would pin the freed memory that lies between them.
+    payload = np.frombuffer(mmap.mmap(-1, most_bytes, mmap.MAP_PRIVATE), np.uint8)
+    _native.prefer_huge_pages(payload.ctypes.data, least_bytes)
+    end = 0
+    for chunk in chunks:
+        payload[end : end + chunk.size] = chunk
+        end += chunk.size
+    return payload[:end]
