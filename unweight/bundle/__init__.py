@@ -1,0 +1,1 @@
+"""Reads checkpoints; writes, reads and verifies bundles. Nothing here needs torch."""

@@ -1,0 +1,67 @@
+"""Containers: safetensors files whose one tensor of bytes holds the chunks."""
+
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+from unweight.bundle.manifest import Blob
+from unweight.bundle.roles import CONTAINER_NAME
+from unweight.codec.chunks import Chunk
+from unweight.codec.layout import Bytes
+
+HEADER_BYTES = 128
+MAX_CONTAINER_BYTES = 5 * 10**9
+
+
+def container_header(data_bytes: int) -> bytes:
+    """It depends on the size alone, so a reader checks it by writing it again."""
+    text = b'{"unweight":{"dtype":"U8","shape":[%d],"data_offsets":[0,%d]}}'
+    padded = (text % (data_bytes, data_bytes)).ljust(HEADER_BYTES - 8)
+    return struct.pack("<Q", len(padded)) + padded
+
+
+class ContainerWriter:
+    """Appends blobs to numbered containers, and stores identical blobs once."""
+
+    def __init__(self, folder: Path) -> None:
+        self.blobs: list[Blob] = []
+        self._folder = folder
+        self._known: dict[tuple[Chunk, ...], int] = {}
+        self._number = 0
+        self._file = self._start_next()
+
+    def add(self, encoded: Iterable[tuple[Chunk, Bytes]], source_bytes: int) -> int:
+        """Store one blob and return its index. A blob never spans two containers."""
+        start = self._file.tell()
+        if start > HEADER_BYTES and start + source_bytes > MAX_CONTAINER_BYTES:
+            self.close()
+            self._file, start = self._start_next(), HEADER_BYTES
+        written = []
+        for chunk, stored in encoded:
+            self._file.write(stored.data)
+            written.append(chunk)
+        chunks = tuple(written)
+        # Were two checksums to collide, reading the bundle back against SHA-256 would show it.
+        if chunks in self._known:
+            self._file.truncate(self._file.seek(start))
+        else:
+            self._known[chunks] = len(self.blobs)
+            self.blobs.append(Blob(self._number, chunks))
+        return self._known[chunks]
+
+    def close(self) -> None:
+        if self._file.closed:
+            return
+        with self._file as file:
+            data_bytes = file.tell() - HEADER_BYTES
+            file.seek(0)
+            file.write(container_header(data_bytes))
+        if data_bytes == 0:
+            Path(file.name).unlink()
+
+    def _start_next(self) -> BinaryIO:
+        self._number += 1
+        file = (self._folder / CONTAINER_NAME.format(self._number)).open("xb")
+        file.seek(HEADER_BYTES)
+        return file

@@ -1,0 +1,59 @@
+"""A file that is read at offsets, from any thread, with errors that name it."""
+
+import mmap
+import os
+import stat
+import weakref
+from pathlib import Path
+
+import numpy as np
+
+from unweight.codec.layout import Bytes
+from unweight.errors import UnweightError
+
+
+def fingerprint(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
+
+
+class InputFile:
+    """Closes itself when the last reader lets go of it, so no thread can outlive its descriptor."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            # Without O_NONBLOCK, opening a named pipe would wait for ever.
+            self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        except OSError as error:
+            raise UnweightError(f"{path}: {error.strerror}") from None
+        weakref.finalize(self, os.close, self.descriptor)
+        status = os.fstat(self.descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise UnweightError(f"{path}: is not a regular file")
+        self.size = status.st_size
+        self.fingerprint = fingerprint(status)
+        self._mapping: Bytes | None = None
+
+    def read(self, offset: int, size: int) -> Bytes:
+        data = np.empty(size, np.uint8)
+        done = 0
+        while done < size:
+            try:
+                count = os.preadv(self.descriptor, [data[done:].data], offset + done)
+            except OSError as error:
+                raise UnweightError(f"{self.path}: {error.strerror}") from None
+            if count == 0:
+                raise UnweightError(f"{self.path}: became shorter while it was being read")
+            done += count
+        return data
+
+    def map(self, offset: int, size: int) -> Bytes:
+        """Like `read`, but shares the page cache where the mount allows. Writes stay private."""
+        if self._mapping is None:
+            try:
+                # One mapping for the file, since each would hold a descriptor of its own.
+                mapping = mmap.mmap(self.descriptor, self.size, access=mmap.ACCESS_COPY)
+            except (OSError, ValueError):
+                return self.read(offset, size)
+            self._mapping = np.frombuffer(mapping, np.uint8)
+        return self._mapping[offset : offset + size]

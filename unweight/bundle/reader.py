@@ -1,0 +1,192 @@
+"""Reads a bundle. Every byte that it hands out has passed its checksum."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from unweight import _native
+from unweight.bundle.checkpoint import is_bundle
+from unweight.bundle.containers import HEADER_BYTES, container_header
+from unweight.bundle.files import InputFile
+from unweight.bundle.header import LFS_CAUSE, LFS_SIGNATURE, MAX_HEADER_BYTES, Header, parse_header
+from unweight.bundle.manifest import REDOWNLOAD, StoredFile, read_manifest
+from unweight.bundle.roles import CONTAINER_NAME, MANIFEST_NAME
+from unweight.codec import palette
+from unweight.codec.chunks import Chunk
+from unweight.codec.layout import Bytes, Layout
+from unweight.codec.workers import ordered_map
+from unweight.errors import CorruptBundle, UnweightError
+
+
+class Piece(NamedTuple):
+    """A chunk, where it lies, and what to call it in an error."""
+
+    chunk: Chunk
+    container: InputFile
+    offset: int
+    label: str
+
+    def read(self) -> Bytes:
+        return self.container.read(self.offset, self.chunk.stored_bytes)
+
+    def decode(self, out: Bytes | None = None) -> Bytes:
+        out = np.empty(self.chunk.source_bytes, np.uint8) if out is None else out
+        with self.named_errors():
+            self.chunk.decode(self.read(), out)
+        return out
+
+    @contextmanager
+    def named_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except _native.FormatError as error:
+            raise CorruptBundle(
+                f"{self.container.path}: a chunk of {self.label} {error}; {REDOWNLOAD}"
+            ) from None
+
+
+class Bundle:
+    """Opening checks the manifest, and the size and header of each container."""
+
+    def __init__(self, folder: Path, threads: int | None = None) -> None:
+        if not folder.is_dir():
+            raise UnweightError(f"{folder}: is a file, and a bundle is a folder")
+        if not (folder / MANIFEST_NAME).exists():
+            if is_bundle(folder):
+                raise CorruptBundle(f"{folder / MANIFEST_NAME}: is missing; {REDOWNLOAD}")
+            raise UnweightError(
+                f"{folder}: is not a bundle, as it has no {MANIFEST_NAME}; "
+                "`unweight compress` makes one"
+            )
+        self.folder = folder
+        self.threads = threads
+        self.manifest = read_manifest(folder / MANIFEST_NAME)
+        self._offsets: list[int] = []
+        sizes: dict[int, int] = {}
+        for blob in self.manifest.blobs:
+            self._offsets.append(sizes.setdefault(blob.container, HEADER_BYTES))
+            sizes[blob.container] += blob.stored_bytes
+        self._containers = {n: self._open_container(n, size) for n, size in sizes.items()}
+
+    @property
+    def source_bytes(self) -> int:
+        """The size of the source's weight files."""
+        return sum(file.size for file in self.manifest.files if file.kind == "weights")
+
+    @property
+    def bundle_bytes(self) -> int:
+        """The size of the manifest and the containers, less the side files inside them."""
+        files, blobs = self.manifest.files, self.manifest.blobs
+        used = {i for file in files if file.kind == "weights" for i in file.blobs}
+        overhead = (self.folder / MANIFEST_NAME).stat().st_size
+        overhead += HEADER_BYTES * len(self._containers)
+        return overhead + sum(blobs[i].stored_bytes for i in used)
+
+    def header(self, file: StoredFile) -> Header:
+        """The header of a weights file. Its segments match `file.blobs` one to one."""
+        sizes = [self.manifest.blobs[i].source_bytes for i in file.blobs]
+        if sizes[0] <= 8 + MAX_HEADER_BYTES:
+            data = self.read_blob(file.blobs[0], f"the header of {file.path}").tobytes()
+            try:
+                header = parse_header(data, file.size)
+                if [segment.size for segment in header.segments] == sizes:
+                    return header
+            except ValueError:
+                pass
+        raise CorruptBundle(f"{self.folder / MANIFEST_NAME}: does not fit {file.path}'s header")
+
+    def stream(self, file: StoredFile) -> Iterator[Bytes]:
+        """A source file's bytes in order. Raises at the end if their SHA-256 is wrong."""
+        if file.kind == "loose":
+            loose = self._open_sized(file.path, file.size)
+            parts: Iterator[Bytes] = (
+                loose.read(span.start, span.stop - span.start) for span in Layout().cut(file.size)
+            )
+            culprit = f"{loose.path}: was changed or damaged"
+        else:
+            labels = [file.path] * len(file.blobs)
+            if file.kind == "weights":
+                labels = [segment.label for segment in self.header(file).segments]
+            blobs = zip(file.blobs, labels, strict=True)
+            pieces = (piece for blob, label in blobs for piece in self._pieces(blob, label))
+            parts = ordered_map(Piece.decode, pieces, self.threads)
+            culprit = f"{self.folder}: {file.path} does not decode to its source's SHA-256"
+        digest = hashlib.sha256()
+        for part in parts:
+            digest.update(part.data)
+            yield part
+        if digest.hexdigest() != file.sha256:
+            raise CorruptBundle(f"{culprit}; {REDOWNLOAD}")
+
+    def read_blob(self, blob: int, label: str) -> Bytes:
+        out = np.empty(self.manifest.blobs[blob].source_bytes, np.uint8)
+        jobs, start = [], 0
+        for piece in self._pieces(blob, label):
+            jobs.append((piece, out[start : start + piece.chunk.source_bytes]))
+            start += piece.chunk.source_bytes
+        list(ordered_map(lambda job: job[0].decode(job[1]), jobs, self._threads_for(len(jobs))))
+        return out
+
+    def read_payload(self, blob: int, label: str, columns: int) -> Bytes:
+        """A BF16 matrix in palette form: mapped if it is stored so, else recoded chunk by chunk."""
+        pieces = self._pieces(blob, label)
+        sizes = [piece.chunk.source_bytes for piece in pieces]
+        if any(size % (2 * columns) for size in sizes):
+            raise CorruptBundle(f"{self.folder / MANIFEST_NAME}: cuts {label} inside a row")
+        if all(piece.chunk.encoding == "palette" for piece in pieces):
+            return self._map_payload(pieces, columns)
+        recoded = ordered_map(
+            lambda piece: palette.encode_rows(piece.decode(), columns),
+            pieces,
+            self._threads_for(len(pieces)),
+        )
+        return palette.join_payload(recoded, sizes, columns)
+
+    def _map_payload(self, pieces: list[Piece], columns: int) -> Bytes:
+        container, start = pieces[0].container, pieces[0].offset
+        payload = container.map(start, sum(piece.chunk.stored_bytes for piece in pieces))
+
+        def check(piece: Piece) -> None:
+            stored = payload[piece.offset - start :][: piece.chunk.stored_bytes]
+            with piece.named_errors():
+                piece.chunk.check(stored)
+                if _native.palette_columns(stored, piece.chunk.source_bytes) != columns:
+                    raise _native.FormatError("has the wrong number of columns")
+
+        list(ordered_map(check, pieces, self._threads_for(len(pieces))))
+        return payload
+
+    def _threads_for(self, chunks: int) -> int | None:
+        return 1 if chunks == 1 else self.threads
+
+    def _pieces(self, blob: int, label: str) -> list[Piece]:
+        number, chunks = self.manifest.blobs[blob]
+        pieces, offset = [], self._offsets[blob]
+        for chunk in chunks:
+            pieces.append(Piece(chunk, self._containers[number], offset, label))
+            offset += chunk.stored_bytes
+        return pieces
+
+    def _open_container(self, number: int, size: int) -> InputFile:
+        container = self._open_sized(CONTAINER_NAME.format(number), size)
+        if container.read(0, HEADER_BYTES).tobytes() != container_header(size - HEADER_BYTES):
+            raise CorruptBundle(f"{container.path}: has a damaged header; {REDOWNLOAD}")
+        return container
+
+    def _open_sized(self, name: str, size: int) -> InputFile:
+        path = self.folder / name
+        if not path.exists():
+            raise CorruptBundle(f"{path}: is missing; {REDOWNLOAD}")
+        file = InputFile(path)
+        if file.size != size:
+            if file.read(0, min(file.size, 64)).tobytes().startswith(LFS_SIGNATURE):
+                raise CorruptBundle(f"{path}: {LFS_CAUSE}")
+            fault = "cut short" if file.size < size else "too long"
+            raise CorruptBundle(
+                f"{path}: is {fault} by {abs(size - file.size):,} of {size:,} bytes; {REDOWNLOAD}"
+            )
+        return file

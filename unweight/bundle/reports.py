@@ -1,0 +1,121 @@
+"""What the commands report of a bundle or a model, as plain data ready for JSON."""
+
+import math
+from collections import Counter, defaultdict
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unweight.bundle.checkpoint import Checkpoint, Part
+from unweight.bundle.files import InputFile
+from unweight.bundle.header import Segment
+from unweight.bundle.manifest import FORMAT
+from unweight.bundle.presets import PURPOSES
+from unweight.bundle.progress import Progress, silent
+from unweight.bundle.reader import Bundle
+from unweight.bundle.roles import tensor_role
+from unweight.codec.chunks import Chunk, encode_chunk
+from unweight.codec.workers import ordered_map
+
+Report = dict[str, Any]
+
+# Near what the manifest spends on each, so that a forecast need not build one.
+_MANIFEST_BYTES_PER_CHUNK = 46
+_MANIFEST_BYTES_PER_BLOB = 32
+
+
+def _sizes(source_bytes: int, bundle_bytes: int) -> Report:
+    return {
+        "source_bytes": source_bytes,
+        "bundle_bytes": bundle_bytes,
+        "reduction_percent": 100 * (1 - bundle_bytes / source_bytes),
+    }
+
+
+def summarize(bundle: Bundle) -> Report:
+    manifest = bundle.manifest
+    return {
+        "bundle": str(bundle.folder),
+        "format": FORMAT,
+        "for": manifest.purpose,
+        "only": manifest.only,
+        "hub": manifest.hub,
+        **_sizes(bundle.source_bytes, bundle.bundle_bytes),
+        "files": [{"path": f.path, "bytes": f.size, "sha256": f.sha256} for f in manifest.files],
+        "not_stored": manifest.omitted,
+    }
+
+
+def describe_bundle(bundle: Bundle) -> Report:
+    """The summary, and the tensors totalled by role. Only the headers are decoded."""
+    totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    encodings: defaultdict[str, set[str]] = defaultdict(set)
+    seen = set()
+    for file in bundle.manifest.files:
+        if file.kind != "weights":
+            continue
+        for segment, index in zip(bundle.header(file).segments, file.blobs, strict=True):
+            if tensor := segment.tensor:
+                role = tensor_role(tensor.name, len(tensor.shape))
+                blob = bundle.manifest.blobs[index]
+                totals[role].update(
+                    tensors=1,
+                    weights=math.prod(tensor.shape),
+                    source_bytes=segment.size,
+                    stored_bytes=0 if index in seen else blob.stored_bytes,
+                )
+                encodings[role].update(chunk.encoding for chunk in blob.chunks)
+                seen.add(index)
+    roles = {
+        role: {**totals[role], "encodings": sorted(encodings[role])} for role in sorted(totals)
+    }
+    return {"kind": "bundle", **summarize(bundle), "roles": roles}
+
+
+def describe_model(model: Checkpoint, progress: Progress = silent) -> Report:
+    """Count the BF16 exponents, and size each bundle by encoding every chunk and dropping it."""
+    exponents = np.zeros(256, np.int64)
+    dtypes: Counter[str] = Counter()
+    blobs: dict[str, set[tuple[Chunk, ...]]] = {purpose: set() for purpose in PURPOSES}
+    advance = progress("Reading", model.weight_bytes)
+    for file in model.files:
+        if file.header is None:
+            continue
+        dtypes.update(tensor.dtype for tensor in file.header.tensors)
+        source = InputFile(file.path)
+        by_segment: defaultdict[Segment, list[dict[str, Chunk]]] = defaultdict(list)
+        for part, counts, chunks in ordered_map(partial(_survey, source), file.parts(), None):
+            exponents += counts
+            by_segment[part.segment].append(chunks)
+            advance(part.size)
+        for purpose, known in blobs.items():
+            known.update(tuple(c[purpose] for c in chunks) for chunks in by_segment.values())
+
+    shares = exponents[exponents > 0] / max(1, exponents.sum())
+    return {
+        "kind": "model",
+        "model": model.location.hub["repo"] if model.location.hub else str(model.location.path),
+        "source_bytes": model.weight_bytes,
+        "tensors": dict(dtypes),
+        "exponents": {str(e): int(count) for e, count in enumerate(exponents) if count},
+        "exponent_entropy_bits": float((shares * np.log2(1 / shares)).sum()),
+        "expected": {p: _sizes(model.weight_bytes, _forecast(known)) for p, known in blobs.items()},
+        "not_stored": model.omitted,
+    }
+
+
+def _survey(source: InputFile, part: Part) -> tuple[Part, NDArray[np.intp], dict[str, Chunk]]:
+    data, tensor = part.read(source), part.segment.tensor
+    bits = data.view(np.uint16) if tensor and tensor.dtype == "BF16" else np.empty(0, np.uint16)
+    chunks = {
+        purpose: encode_chunk(data, part.segment.layout, encodings)[0]
+        for purpose, encodings in PURPOSES.items()
+    }
+    return part, np.bincount(bits >> 7 & 255, minlength=256), chunks
+
+
+def _forecast(blobs: set[tuple[Chunk, ...]]) -> int:
+    chunk_bytes = sum(c.stored_bytes + _MANIFEST_BYTES_PER_CHUNK for blob in blobs for c in blob)
+    return chunk_bytes + _MANIFEST_BYTES_PER_BLOB * len(blobs)
