@@ -1,0 +1,3 @@
+from unweight.cli import main
+
+main(prog_name="unweight")

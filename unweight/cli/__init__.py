@@ -1,0 +1,25 @@
+"""The `unweight` command. Commands parse, call and print, and import what is heavy when run."""
+
+import click
+
+from unweight.cli import bundles, running
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="unweight")
+def main() -> None:
+    """Compress LLM weights without loss, and run models from them.
+
+    Exit status: 0 for success, 1 for a failed check or bad input, 2 for wrong usage.
+    """
+
+
+for command in (
+    bundles.compress,
+    bundles.verify,
+    bundles.decompress,
+    bundles.inspect,
+    running.generate,
+    running.bench,
+):
+    main.add_command(command)

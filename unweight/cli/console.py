@@ -1,0 +1,123 @@
+"""What all commands share: progress, warnings, one-line errors and `--json`."""
+
+import functools
+import json
+import logging
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from unweight.errors import UnweightError
+
+if TYPE_CHECKING:
+    from unweight.bundle.progress import Advance, Progress
+
+Report = dict[str, Any]
+
+
+class CheckFailed(UnweightError):
+    """A failure that still has a report to give."""
+
+    def __init__(self, message: str, report: Report) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+def plain(text: object) -> str:
+    """Names come from files, so whatever could break a line or drive a terminal is escaped."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def wants_json() -> bool:
+    return bool(click.get_current_context().params["as_json"])
+
+
+def reporting(show: Callable[[Report], None]) -> Callable[[Callable[..., Report]], Any]:
+    """Make a function that returns a report into a command that prints it, with `show` or JSON."""
+
+    def decorate(command: Callable[..., Report]) -> Any:
+        @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+        @functools.wraps(command)
+        def run(as_json: bool, **options: Any) -> None:
+            try:
+                with _warnings_on_stderr(), _terminate_cleanly():
+                    report = command(**options)
+            except (UnweightError, OSError, MemoryError) as error:
+                message = _describe(error)
+                if as_json:
+                    details = error.report if isinstance(error, CheckFailed) else {}
+                    click.echo(json.dumps({"ok": False, "error": message, **details}))
+                click.echo(f"Error: {plain(message)}", err=True)
+                sys.exit(1)
+            if as_json:
+                click.echo(json.dumps({"ok": True, **report}))
+            else:
+                show(report)
+
+        return run
+
+    return decorate
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return "out of memory" if isinstance(error, MemoryError) else str(error)
+
+
+class _WarningPrinter(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(f"Warning: {plain(record.getMessage())}", err=True)
+
+
+@contextmanager
+def _warnings_on_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("unweight"), _WarningPrinter(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+@contextmanager
+def _terminate_cleanly() -> Iterator[None]:
+    """A cancelled CI job sends SIGTERM. Treating it as Ctrl-C lets partial output be removed."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+@contextmanager
+def progress_bars() -> Iterator["Progress"]:
+    """Bars on stderr, if it is a terminal. They vanish when the work ends."""
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    bars = progress.Progress(
+        progress.TextColumn("{task.description:<11}"),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+
+    def start(label: str, total_bytes: int) -> "Advance":
+        return functools.partial(bars.advance, bars.add_task(label, total=total_bytes))
+
+    with bars:
+        yield start

@@ -1,0 +1,106 @@
+"""The CPU backend. Native code takes addresses, so layouts are made sure of here."""
+
+import ctypes
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from unweight import _native
+from unweight.codec import palette
+from unweight.codec.layout import Bytes, Layout
+from unweight.codec.workers import ordered_map
+
+# With AVX-512 BF16 or AMX, torch multiplies a rebuilt panel faster than our FP32 kernels can.
+TORCH_HAS_BF16_KERNELS = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+MOST_FUSED_TOKENS_BESIDE_BF16_KERNELS = 8
+PANEL_BYTES_PER_THREAD = 1 << 20
+
+
+def _borrow_torch_threads() -> bool:
+    """Run our kernels on torch's OpenMP pool. Without one, they start threads of their own."""
+    # A look-up through torch's extension module searches the libraries that it depends on.
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if parallel is not None:
+        _native.borrow_openmp(ctypes.cast(parallel, ctypes.c_void_p).value or 0)
+    return parallel is not None
+
+
+SHARES_TORCH_THREADS = _borrow_torch_threads()
+
+
+def pack(weight: Tensor) -> Tensor:
+    rows, columns = weight.shape
+    layout = Layout.of("BF16", weight.shape)
+    if weight.numel() and not layout.columns:
+        raise ValueError(f"a row of {columns:,} weights is too long to compress")
+    bits = weight.detach().view(torch.int16).numpy()
+    spans = list(layout.cut(2 * rows * columns))
+
+    def encode(span: slice) -> Bytes:
+        block = bits[span.start // (2 * columns) : span.stop // (2 * columns)]
+        return palette.encode_rows(block.ravel().view(np.uint8), columns)
+
+    chunks = ordered_map(encode, spans, min(torch.get_num_threads(), len(spans) or 1))
+    sizes = [span.stop - span.start for span in spans]
+    return torch.from_numpy(palette.join_payload(chunks, sizes, columns))
+
+
+def decode(payload: Tensor, rows: int, columns: int) -> Tensor:
+    out = torch.empty((rows, columns), dtype=torch.bfloat16, device="cpu")
+    _native.prefer_huge_pages(out.data_ptr(), out.nbytes)
+    return _decode_rows(payload, rows, 0, out)
+
+
+def _decode_rows(payload: Tensor, rows: int, first_row: int, out: Tensor) -> Tensor:
+    count, columns = out.shape
+    if count and columns:
+        matrix = (payload.data_ptr(), payload.nbytes, rows, columns)
+        threads = torch.get_num_threads()
+        _native.matrix_decode(*matrix, first_row, first_row + count, out.data_ptr(), threads)
+    return out
+
+
+def gather(payload: Tensor, rows: int, columns: int, indices: Tensor) -> Tensor:
+    indices = indices.long().contiguous()
+    out = payload.new_empty((*indices.shape, columns), dtype=torch.bfloat16)
+    matrix = (payload.data_ptr(), payload.nbytes, rows, columns)
+    _native.matrix_gather(*matrix, indices.data_ptr(), indices.numel(), out.data_ptr())
+    return out
+
+
+def multiply(payload: Tensor, rows: int, columns: int, x: Tensor, bias: Tensor | None) -> Tensor:
+    """`x` is BF16 or FP32 and not empty, and `bias` is contiguous and of the same type."""
+    tokens, is_bf16 = x.numel() // columns, x.dtype is torch.bfloat16
+    if TORCH_HAS_BF16_KERNELS and is_bf16 and tokens > MOST_FUSED_TOKENS_BESIDE_BF16_KERNELS:
+        return _multiply_with_torch(payload, rows, x, bias)
+    x = x.contiguous()
+    out = x.new_empty((*x.shape[:-1], rows))
+    _native.matrix_multiply(
+        payload.data_ptr(),
+        payload.nbytes,
+        rows,
+        columns,
+        x.data_ptr(),
+        tokens,
+        is_bf16,
+        0 if bias is None else bias.data_ptr(),
+        out.data_ptr(),
+        torch.get_num_threads(),
+    )
+    return out
+
+
+def _multiply_with_torch(payload: Tensor, rows: int, x: Tensor, bias: Tensor | None) -> Tensor:
+    columns = x.shape[-1]
+    flat = x.reshape(-1, columns)
+    # Each panel reads all the activations again, so it is at least as large as they are.
+    panel_rows = max(PANEL_BYTES_PER_THREAD * torch.get_num_threads() // (2 * columns), len(flat))
+    panel_rows = min(rows, panel_rows + -panel_rows % 64)
+    scratch, out = x.new_empty((panel_rows, columns)), x.new_empty((len(flat), rows))
+    for first in range(0, rows, panel_rows):
+        panel = _decode_rows(payload, rows, first, scratch[: rows - first])
+        span = slice(first, first + panel_rows)
+        out[:, span] = F.linear(flat, panel, None if bias is None else bias[span])
+    return out.view(*x.shape[:-1], rows)

@@ -1,0 +1,56 @@
+"""The compressed form of one weight matrix."""
+
+import torch
+from torch import Tensor, nn
+
+from unweight.torch import ops
+from unweight.torch.backends import backend_for
+from unweight.torch.lazy import LazyTensor
+
+RESIDENT_FORMS = ("palette",)
+
+
+def check_resident(resident: str) -> None:
+    if resident not in RESIDENT_FORMS:
+        choices = " or ".join(map(repr, RESIDENT_FORMS))
+        raise ValueError(f"resident must be {choices}, not {resident!r}")
+
+
+class PackedMatrix(nn.Module):
+    """Calling it gives the dense matrix.
+
+    It is a module of its own so that tied layers can hold the same one, and stay tied when they
+    are moved, copied or loaded.
+    """
+
+    payload: Tensor
+    prototype: Tensor
+
+    def __init__(self, payload: Tensor, rows: int, columns: int) -> None:
+        super().__init__()
+        self.rows, self.columns = rows, columns
+        # Integers, so `.to(dtype)` cannot harm them. It converts the empty prototype instead.
+        self.register_buffer("payload", payload, persistent=False)
+        prototype = payload.new_empty(0, dtype=torch.bfloat16)
+        self.register_buffer("prototype", prototype, persistent=False)
+
+    @classmethod
+    def from_dense(cls, weight: Tensor) -> "PackedMatrix":
+        if weight.dtype != torch.bfloat16:
+            raise TypeError(
+                f"only BF16 weights are compressed, not {weight.dtype}; converting would round them"
+            )
+        if weight.ndim != 2:
+            raise ValueError(f"a weight must be a matrix, not of shape {tuple(weight.shape)}")
+        dense = weight.source() if isinstance(weight, LazyTensor) else weight
+        return cls(backend_for(dense).pack(dense), *weight.shape)
+
+    def forward(self) -> Tensor:
+        return ops.decode(self.payload, self.rows, self.columns).to(self.prototype.dtype)
+
+    def lazy(self) -> LazyTensor:
+        shape = (self.rows, self.columns)
+        return LazyTensor(self, shape, self.prototype.dtype, self.payload.device)
+
+    def extra_repr(self) -> str:
+        return f"{8 * self.payload.nbytes / max(1, self.rows * self.columns):.2f} bits per weight"

@@ -1,0 +1,116 @@
+"""Linear and Embedding layers that keep their weight compressed."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from unweight.torch import ops
+from unweight.torch.lazy import LazyTensor
+from unweight.torch.matrix import PackedMatrix, check_resident
+
+
+class _Compressed(nn.Module):
+    """Presents the packed matrix as `.weight`, and as "weight" in state dicts."""
+
+    packed: PackedMatrix
+
+    @classmethod
+    def _convert(cls, module: nn.Module, packed: PackedMatrix) -> Self:
+        """Change a stock layer into this class in place: its hooks and references to it hold."""
+        del module._parameters["weight"]
+        module.__class__ = cls
+        module.packed = packed
+        assert isinstance(module, cls)
+        return module
+
+    @property
+    def weight(self) -> Tensor:
+        """Read-only. Its shape, type and device are free; any real use decodes it."""
+        if torch.compiler.is_compiling():
+            return self.packed.forward()
+        weight = self.packed.lazy()
+        weight._is_param = True  # Makes isinstance(weight, nn.Parameter) true.
+        return weight
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif isinstance(value, LazyTensor) and isinstance(value.source, PackedMatrix):
+            self.packed = value.source  # This is how layers are tied.
+        else:
+            self.packed = self._pack(value)
+
+    def _pack(self, weight: Tensor) -> PackedMatrix:
+        narrowed = weight.detach().to(self.packed.payload.device, torch.bfloat16)
+        if weight.dtype != torch.bfloat16 and not torch.equal(narrowed.to(weight), weight):
+            raise ValueError(f"these {weight.dtype} weights would be rounded; convert them to BF16")
+        return PackedMatrix.from_dense(narrowed).to(self.packed.prototype.dtype)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination[prefix + "weight"] = self.packed.forward()
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        _, _, missing_keys, _, errors = rest
+        key, shape = prefix + "weight", (self.packed.rows, self.packed.columns)
+        weight = state_dict.pop(key, None)  # torch hands each module a dictionary of its own.
+        if weight is None:
+            missing_keys.append(key)
+        elif weight.shape != shape:
+            errors.append(f"size mismatch for {key}: {tuple(weight.shape)} is not {shape}")
+        else:
+            self.packed.payload = self._pack(weight).payload
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+class Linear(_Compressed, nn.Linear):  # type: ignore[override]
+    """An `nn.Linear` whose BF16 weight stays compressed. Make one with `Linear.from_linear`."""
+
+    exact: bool
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("make an unweight.Linear with unweight.Linear.from_linear(linear)")
+
+    @classmethod
+    def from_linear(
+        cls, linear: nn.Linear, resident: str = "palette", exact: bool = False
+    ) -> "Linear":
+        """A compressed copy of `linear`, whose weight must be BF16.
+
+        With `exact`, each call decodes the weight and runs torch's own matmul, so that the output
+        is identical to `linear`'s and not only the weights.
+        """
+        check_resident(resident)
+        packed = PackedMatrix.from_dense(linear.weight)
+        copy = nn.Linear(1, 1, bias=False, device="meta").train(linear.training)
+        copy.out_features, copy.in_features = linear.weight.shape
+        if linear.bias is not None:
+            copy.bias = nn.Parameter(linear.bias.detach().clone(), linear.bias.requires_grad)
+        layer = cls._convert(copy, packed)
+        layer.exact = exact
+        return layer
+
+    def forward(self, input: Tensor) -> Tensor:
+        # Attribute look-ups on a module fall through to a slow __getattr__; its tables do not.
+        packed: Any = self._modules["packed"]
+        payload, bias = packed._buffers["payload"], self._parameters.get("bias")
+        if torch._C._is_any_autocast_enabled():
+            input = _autocast(input)
+        return ops.linear(payload, packed.rows, packed.columns, input, bias, self.exact)
+
+
+class Embedding(_Compressed, nn.Embedding):  # type: ignore[override]
+    """An `nn.Embedding` that decodes only the rows that are looked up."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        packed = self.packed
+        rows = ops.gather(packed.payload, packed.rows, packed.columns, input)
+        return rows.to(packed.prototype.dtype)
+
+
+def _autocast(x: Tensor) -> Tensor:
+    device = x.device.type
+    if torch.is_autocast_enabled(device) and x.is_floating_point() and x.dtype != torch.float64:
+        return x.to(torch.get_autocast_dtype(device))
+    return x

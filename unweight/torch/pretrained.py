@@ -1,0 +1,141 @@
+"""Loads a transformers model from a bundle.
+
+transformers does the loading, from a state dict whose matrices are lazy. So it renames keys, ties
+weights and builds buffers exactly as it would for the original, and reads no matrix to do so.
+"""
+
+import logging
+import os
+import posixpath
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from unweight.bundle import hub
+from unweight.bundle.checkpoint import index_shards
+from unweight.bundle.manifest import StoredFile
+from unweight.bundle.reader import Bundle
+from unweight.errors import UnweightError
+from unweight.torch import require, stored
+from unweight.torch.convert import convert_layers
+from unweight.torch.matrix import PackedMatrix, check_resident
+
+logger = logging.getLogger(__name__)
+
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
+
+
+def from_pretrained(
+    bundle: str | os.PathLike[str], resident: str = "palette", exact: bool = False, **kwargs: Any
+) -> Any:
+    """The transformers model in `bundle`, a folder or a Hub id, with its matrices compressed.
+
+    With `exact`, its logits are identical to those of the original in transformers. Other
+    arguments are those of transformers' own `from_pretrained`.
+    """
+    check_resident(resident)
+    require("transformers")
+    location = hub.locate(bundle, **{k: kwargs.pop(k) for k in _HUB_OPTIONS if k in kwargs})
+    opened = Bundle(location.path, torch.get_num_threads())
+    subfolder = kwargs.pop("subfolder", "").strip("/")
+    for file in opened.manifest.files:
+        if file.kind == "loose" and posixpath.dirname(file.path) == subfolder:
+            for _ in opened.stream(file):  # The config and the tokenizer are checked too.
+                pass
+    state_dict = {
+        name: tensor.for_loading()
+        for file in _weight_files(opened, subfolder, kwargs.pop("variant", None))
+        for name, tensor in stored.stored_tensors(opened, file).items()
+    }
+    wants_info = kwargs.pop("output_loading_info", False)
+    model, info = _load(opened.folder / subfolder, state_dict, kwargs)
+    del state_dict
+    if info["missing_keys"]:
+        # transformers would fill it with random values.
+        raise UnweightError(
+            f"{opened.folder}: has no {min(info['missing_keys'])}, "
+            f"which {type(model).__name__} needs"
+        )
+
+    convert_layers(model, stored.pack, exact)
+    stored.materialize(model)
+    if not any(isinstance(module, PackedMatrix) for module in model.modules()):
+        logger.warning(f"{opened.folder}: has no BF16 layers as loaded, so the model stays dense")
+    model.name_or_path = model.config.name_or_path = os.fspath(bundle)
+    return (model, info) if wants_info else model
+
+
+def _weight_files(bundle: Bundle, subfolder: str, variant: str | None) -> list[StoredFile]:
+    """The files that transformers would read: the single one, or else the indexed shards."""
+    files = {
+        file.path[len(subfolder) :].lstrip("/"): file
+        for file in bundle.manifest.files
+        if posixpath.dirname(file.path) == subfolder
+    }
+    weights = {name: file for name, file in files.items() if file.kind == "weights"}
+    infix = f".{variant}" if variant else ""
+    single, index = f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"
+    if single in weights:
+        return [weights[single]]
+    if index in files:
+        try:
+            shards = index_shards(b"".join(part.data for part in bundle.stream(files[index])))
+        except ValueError as error:
+            raise UnweightError(f"{bundle.folder}: {index} {error}") from None
+        if shards <= weights.keys():
+            return [weights[name] for name in sorted(shards)]
+    if len(weights) == 1 and not variant:
+        return list(weights.values())
+    raise UnweightError(f"{bundle.folder / subfolder}: holds neither {single} nor indexed shards")
+
+
+def _load(folder: Path, state_dict: dict[str, torch.Tensor], kwargs: dict[str, Any]) -> Any:
+    import transformers
+
+    config = kwargs.pop("config", None)
+    if not isinstance(config, transformers.PreTrainedConfig):
+        config, kwargs = _read_config(Path(config or folder), kwargs)
+    names = config.architectures or []
+    model_class: Any = getattr(transformers, names[0], None) if names else None
+    if model_class is None:
+        for mapping in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING):
+            model_class = model_class or mapping.get(type(config), None)
+    if model_class is None:
+        raise UnweightError(f"{folder}: transformers has no model for {type(config).__name__}")
+    if model_class.can_generate() and kwargs.get("generation_config") is None:
+        kwargs["generation_config"] = _read_generation_config(folder, config)
+    return model_class.from_pretrained(
+        None, config=config, state_dict=state_dict, output_loading_info=True, **kwargs
+    )
+
+
+def _read_config(path: Path, kwargs: dict[str, Any]) -> Any:
+    """The config with the overrides among `kwargs` applied, and the rest of `kwargs`."""
+    import transformers
+
+    file = path / "config.json" if path.is_dir() else path
+    if not file.exists():
+        raise UnweightError(f"{file}: is missing; compress the model's whole folder")
+    # Only the loader can resolve dtype="auto", so a config must not swallow it.
+    dtypes = {key: kwargs.pop(key) for key in ("dtype", "torch_dtype") if key in kwargs}
+    kwargs.setdefault("trust_remote_code", False)
+    try:
+        config, rest = transformers.AutoConfig.from_pretrained(
+            path, return_unused_kwargs=True, **kwargs
+        )
+    except (OSError, ValueError) as error:
+        raise UnweightError(f"{file}: {str(error).splitlines()[0]}") from error
+    return config, rest | dtypes
+
+
+def _read_generation_config(folder: Path, config: Any) -> Any:
+    from transformers import GenerationConfig
+
+    if (folder / "generation_config.json").exists():
+        return GenerationConfig.from_pretrained(folder)
+    if (folder / "config.json").exists():  # Older models keep these settings here.
+        return GenerationConfig.from_pretrained(
+            folder, config_file_name="config.json", _from_model_config=True
+        )
+    return GenerationConfig.from_model_config(config)

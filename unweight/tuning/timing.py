@@ -1,0 +1,38 @@
+"""Times rivals fairly on a machine whose speed drifts."""
+
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from unweight import _native
+
+# A benchmark cycles through at least this much, so that its weights come from memory.
+COLD_BYTES = 512 << 20
+
+
+def median_seconds(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """The rivals take turns, so that a slow spell falls on all. One more round warms up."""
+    samples: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(1 + rounds):
+        for name, run in rivals.items():
+            start = time.perf_counter()
+            run()
+            samples[name].append(time.perf_counter() - start)
+    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+
+
+def memory_reader(threads: int) -> Callable[[], object]:
+    """A rival that reads COLD_BYTES and does nothing with them."""
+    memory = np.ones(COLD_BYTES, np.uint8)
+    return lambda: _native.read_memory(memory, threads)
+
+
+def processor_name() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return found[1] if found else platform.processor() or platform.machine()
