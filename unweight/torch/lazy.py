@@ -40,17 +40,17 @@ class LazyTensor(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in (aten.detach.default, aten.alias.default):
-            return _like(args[0], args[0].source)
+        if func.is_view:
+            # In inference mode `to`, `contiguous` and the like arrive whole, and may do nothing.
+            if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+                return func.decompose(*args, **kwargs)
+            return _view(func, args, kwargs)
         for position, argument in enumerate(func._schema.arguments):
             if argument.alias_info and argument.alias_info.is_write:
                 value = args[position] if position < len(args) else kwargs.get(argument.name)
                 if any(isinstance(leaf, LazyTensor) for leaf in tree_leaves(value)):
                     raise RuntimeError(READ_ONLY)
-        dense_args, dense_kwargs = tree_map_only(LazyTensor, lambda t: t.source(), (args, kwargs))
-        result = func(*dense_args, **dense_kwargs)
-        # A write through a view would reach only a temporary, so views are read-only too.
-        return tree_map_only(Tensor, _read_only, result) if func.is_view else result
+        return _run_dense(func, args, kwargs)
 
     @property
     def data(self) -> Tensor:
@@ -74,7 +74,7 @@ class LazyTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.source().__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyTensor(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
 
@@ -82,5 +82,17 @@ def _like(model: Tensor, source: Callable[[], Tensor]) -> LazyTensor:
     return LazyTensor(source, model.shape, model.dtype, model.device, model.stride())
 
 
-def _read_only(view: Tensor) -> LazyTensor:
-    return _like(view, lambda: view)
+def _run_dense(func: Any, args: Any, kwargs: Any) -> Any:
+    args, kwargs = tree_map_only(LazyTensor, lambda tensor: tensor.source(), (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _view(func: Any, args: Any, kwargs: Any) -> Any:
+    """A write through a view would reach only a temporary, so views are read-only too."""
+    base = args[0]
+    # Autograd requires a view to be an inference tensor exactly when its base is one.
+    with torch.inference_mode(base.is_inference()), torch.no_grad():
+        if func in (aten.detach.default, aten.alias.default):
+            return _like(base, base.source)
+        views = _run_dense(func, args, kwargs)
+        return tree_map_only(Tensor, lambda view: _like(view, lambda: view), views)

@@ -1,0 +1,139 @@
+"""Measures real models end to end: bundle sizes, round trips, memory, exactness and decode speed.
+
+Usage: python benchmarks/models.py [MODEL ...]
+It prints Markdown tables. Memory is read from /proc, so it needs Linux.
+"""
+
+import filecmp
+import gc
+import multiprocessing
+import re
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+import torch
+import transformers
+
+from unweight import _native
+from unweight.bundle import hub
+from unweight.bundle.checkpoint import open_checkpoint
+from unweight.bundle.compress import compress
+from unweight.bundle.decompress import decompress
+from unweight.bundle.presets import PURPOSES, Preset
+from unweight.torch.pretrained import from_pretrained
+from unweight.tuning.timing import COLD_BYTES, median_seconds, memory_reader, processor_name
+
+MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
+PROMPT = "The history of the printing press begins"
+NEW_TOKENS = 64
+ROUNDS = 5
+
+
+def resident_bytes(field: str) -> int:
+    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    assert found
+    return int(found[1]) * 1024
+
+
+@torch.inference_mode()
+def added_memory(bundle: Path, threads: int) -> tuple[int, int]:
+    """What loading and one forward pass add to a fresh process: at the end, and at the peak.
+
+    Mapped pages count. Library code does not: a small dense model of the same kind runs first.
+    """
+    torch.set_num_threads(threads)
+    transformers.logging.disable_progress_bar()
+    tokens = torch.arange(8)[None]
+    config = transformers.AutoConfig.from_pretrained(bundle)
+    config.update({"num_hidden_layers": 1, "vocab_size": 64, "pad_token_id": 0})
+    small = transformers.AutoModelForCausalLM.from_config(config)
+    small(tokens)
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = resident_bytes("VmRSS")
+    model = from_pretrained(bundle)
+    model(tokens)
+    gc.collect()
+    return resident_bytes("VmRSS") - before, resident_bytes("VmHWM") - before
+
+
+def measure_bundle(source: hub.Location, bundle: Path, purpose: str, threads: int) -> dict[str, str]:
+    checkpoint, restored = open_checkpoint(source), bundle.with_suffix(".restored")
+    start = time.perf_counter()
+    opened = compress(checkpoint, bundle, Preset(purpose, threads=threads))
+    middle = time.perf_counter()
+    decompress(opened, restored, force=True)
+    end = time.perf_counter()
+    same = all(filecmp.cmp(f.path, restored / f.name, shallow=False) for f in checkpoint.files)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        held, peak = fresh.submit(added_memory, bundle, threads).result()
+    dense = opened.source_bytes
+    return {
+        f"{purpose}: size": f"{opened.bundle_bytes / dense:.2%}",
+        f"{purpose}: compress, decompress": f"{middle - start:.1f} s, {end - middle:.1f} s",
+        f"{purpose}: files restored": "identical" if same else "DIFFERENT",
+        f"{purpose}: memory added, and its peak": f"{held / dense:.1%}, {peak / dense:.1%}",
+    }
+
+
+@torch.inference_mode()
+def measure_running(source: Path, bundles: dict[str, Path], threads: int) -> dict[str, str]:
+    models = {
+        "transformers BF16": transformers.AutoModelForCausalLM.from_pretrained(source),
+        **{f"{purpose} bundle": from_pretrained(path) for purpose, path in bundles.items()},
+        "`exact=True`": from_pretrained(bundles["inference"], exact=True),
+    }
+    inputs = transformers.AutoTokenizer.from_pretrained(source)(PROMPT, return_tensors="pt")
+
+    def run(model: Any, **options: Any) -> Any:
+        lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+        return model.generate(**inputs, do_sample=False, **lengths, **options)
+
+    def logit_bits(name: str) -> torch.Tensor:
+        output = run(models[name], output_logits=True, return_dict_in_generate=True)
+        return torch.stack(output.logits).view(torch.int32)
+
+    same = torch.equal(logit_bits("transformers BF16"), logit_bits("`exact=True`"))
+    rivals = {name: partial(run, model) for name, model in models.items()}
+    seconds = median_seconds({**rivals, "memory": memory_reader(threads)}, ROUNDS)
+    ceiling = COLD_BYTES / seconds.pop("memory")
+    results = {"`exact=True`: logits": "identical" if same else "DIFFERENT"}
+    for name, taken in seconds.items():
+        rate, speedup = NEW_TOKENS / taken, seconds["transformers BF16"] / taken
+        read = rate * models[name].get_memory_footprint()
+        results[f"decode, {name}"] = f"{rate:.1f} tokens/s ({speedup:.2f}x), {read / 1e9:.1f} GB/s"
+    return results | {"memory-read ceiling": f"{ceiling / 1e9:.1f} GB/s"}
+
+
+@click.command(help=__doc__)
+@click.argument("models", nargs=-1)
+@click.option("--threads", default=2, show_default=True)
+def main(models: tuple[str, ...], threads: int) -> None:
+    torch.set_num_threads(threads)
+    transformers.logging.disable_progress_bar()
+    columns: dict[str, dict[str, str]] = {}
+    for model in models or MODELS:
+        source = hub.locate(model)
+        results = columns[source.name] = {}
+        with tempfile.TemporaryDirectory() as folder:
+            bundles = {purpose: Path(folder, f"model.{purpose}") for purpose in PURPOSES}
+            for purpose, bundle in bundles.items():
+                results |= measure_bundle(source, bundle, purpose, threads)
+            results |= measure_running(source.path, bundles, threads)
+    print(
+        f"{processor_name()}, {_native.active_isa()}, {threads} threads, "
+        f"torch {torch.__version__}, transformers {transformers.__version__}\n"
+    )
+    print("| |", " | ".join(columns), "|")
+    print("| --- " * (1 + len(columns)) + "|")
+    for row in results:
+        print("|", row, "|", " | ".join(column[row] for column in columns.values()), "|")
+
+
+if __name__ == "__main__":
+    main()
