@@ -10,11 +10,13 @@ constexpr size_t kGroupTokens = 4;
 constexpr size_t kMaxTokens = 3 * kGroupTokens;
 constexpr size_t kCachedTaskBytes = 192 << 10;
 
+// Several streams keep more reads in flight than one does. Eight measured slower than four.
+constexpr size_t kMostStreams = 4;
 // The hardware's own prefetcher stops at the end of each page.
-constexpr size_t kPrefetchBytes = 2048;
-// Tasks are long enough to stream, and numerous enough to make up for a delayed thread.
+constexpr size_t kPrefetchBytes = 1024;
+// A stream is slow to start, so each thread gets one task unless that would exceed the most.
 constexpr size_t kLeastTaskBytes = 32 << 10;
-constexpr size_t kTasksPerThread = 4;
+constexpr size_t kMostTaskBytes = 4 << 20;
 
 struct Group {
   size_t first_token, tokens;
@@ -26,8 +28,8 @@ struct Group {
 template <size_t kTokens, size_t kStreams>
 void multiply_blocks(const Product& product, const Group& group, const Chunk& chunk,
                      size_t first_row, size_t block_rows) {
-  // One or two tokens have too few sums to hide the latency of a multiply-add.
-  constexpr size_t kSums = kTokens <= 2 ? 2 : 1;
+  // Eight sums hide the latency of a multiply-add, and one token's streams have only four.
+  constexpr size_t kSums = kTokens == 1 ? 2 : 1;
   const Bytes lookup = load_lookup(chunk);
   const float* const activations = group.activations;
   const float* const activations_end = activations + chunk.runs_per_row * kTokens * kRunWeights;
@@ -67,12 +69,15 @@ void multiply_blocks(const Product& product, const Group& group, const Chunk& ch
 
 template <size_t kTokens>
 void multiply_rows(const Product& product, const Group& group, size_t row, size_t end_row) {
+  constexpr size_t kStreams = kTokens <= 2 ? kMostStreams : kMostStreams / 2;
   while (row < end_row) {
     const Chunk& chunk = product.weights.chunk_of(row);
     const size_t rows = std::min(end_row, chunk.end_row) - row;
-    multiply_blocks<kTokens, 2>(product, group, chunk, row, rows / 2);
+    multiply_blocks<kTokens, kStreams>(product, group, chunk, row, rows / kStreams);
     row += rows;
-    if (rows % 2) multiply_blocks<kTokens, 1>(product, group, chunk, row - 1, 1);
+    if (const size_t left = rows % kStreams) {
+      multiply_blocks<kTokens, 1>(product, group, chunk, row - left, left);
+    }
   }
 }
 
@@ -94,10 +99,10 @@ inline void multiply(const Product& product) {
   }
 
   const size_t row_bytes = weights.runs_per_row * kRunBytes;
-  size_t task_bytes =
-      std::max(kLeastTaskBytes, weights.rows * row_bytes / (product.threads * kTasksPerThread));
-  if (group_count > 1) task_bytes = std::min(task_bytes, kCachedTaskBytes);
-  const size_t task_rows = round_up(ceil_div(task_bytes, row_bytes), 2);
+  const size_t most_bytes = group_count > 1 ? kCachedTaskBytes : kMostTaskBytes;
+  const size_t tasks = round_up(ceil_div(weights.rows * row_bytes, most_bytes), product.threads);
+  const size_t task_rows =
+      round_up(std::max(ceil_div(weights.rows, tasks), kLeastTaskBytes / row_bytes), kMostStreams);
   constexpr std::array<decltype(&multiply_rows<1>), kGroupTokens> kByTokens{
       multiply_rows<1>, multiply_rows<2>, multiply_rows<3>, multiply_rows<4>};
   parallel_for(ceil_div(weights.rows, task_rows), product.threads, [&](size_t task, size_t) {

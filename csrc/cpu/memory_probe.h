@@ -15,7 +15,9 @@ inline uint64_t read_memory(const uint8_t* memory, size_t bytes, size_t threads)
     for (size_t offset = 0; offset < kStreamBytes; offset += kCacheLineBytes) {
       UNWEIGHT_UNROLL
       for (size_t stream = 0; stream < kStreams; ++stream) {
-        sum += memory[task * kTaskBytes + stream * kStreamBytes + offset];
+        const uint8_t* const line = memory + task * kTaskBytes + stream * kStreamBytes + offset;
+        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(line) + 1024));
+        sum += *line;
       }
     }
     total += sum;
