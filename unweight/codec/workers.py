@@ -31,10 +31,15 @@ def ordered_map(
         yield from map(work, items)
         return
     pending: deque[Future[Result]] = deque()
-    with ThreadPoolExecutor(count) as pool:
+    pool = ThreadPoolExecutor(count)
+    try:
         for item in items:
             pending.append(pool.submit(work, item))
             if len(pending) > 2 * count:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    finally:
+        # An abandoned generator gets here inside the garbage collector, on any thread and under
+        # any lock, where joining the workers can deadlock.
+        pool.shutdown(wait=False, cancel_futures=True)
