@@ -62,7 +62,9 @@ def added_memory(bundle: Path, threads: int) -> tuple[int, int]:
     return resident_bytes("VmRSS") - before, resident_bytes("VmHWM") - before
 
 
-def measure_bundle(source: hub.Location, bundle: Path, purpose: str, threads: int) -> dict[str, str]:
+def measure_bundle(
+    source: hub.Location, bundle: Path, purpose: str, threads: int
+) -> dict[str, str]:
     checkpoint, restored = open_checkpoint(source), bundle.with_suffix(".restored")
     start = time.perf_counter()
     opened = compress(checkpoint, bundle, Preset(purpose, threads=threads))

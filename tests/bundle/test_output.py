@@ -1,0 +1,92 @@
+import os
+import resource
+import subprocess
+import sys
+
+import pytest
+
+from unweight.bundle import output
+from unweight.errors import UnweightError
+
+from samples import flip_bit, model_files, read_folder, write_folder
+
+
+@pytest.fixture(params=["exchange", "two renames"])
+def either_rename(request, monkeypatch):
+    if request.param == "two renames":
+        monkeypatch.setattr(output, "_exchange", lambda a, b: False)
+
+
+def test_an_existing_output_needs_force(cli, bundle, model, tmp_path, either_rename):
+    before = read_folder(bundle)
+    (model / "config.json").unlink()
+    assert "already exists; pass --force" in cli.error("compress", model, "-o", bundle)
+    assert read_folder(bundle) == before
+    cli("compress", model, "-o", bundle, "--force")
+    cli("verify", bundle, model)
+    assert sorted(os.listdir(tmp_path)) == ["bundle", "model"]
+    assert not (bundle / "config.json").exists()
+
+
+def test_force_never_destroys_other_files(cli, bundle, model, tmp_path):
+    cli("decompress", bundle, "-o", "restored")
+    cli("decompress", bundle, "-o", "restored", "--force")
+    for command, source, target in [
+        ("compress", model, "bundle"),
+        ("decompress", bundle, "restored"),
+    ]:
+        write_folder(tmp_path / target, {"mine/notes.txt": b"precious"})
+        before = read_folder(tmp_path)
+        assert "holds mine/notes.txt" in cli.error(command, source, "-o", target, "--force")
+        assert "is or holds the input" in cli.error(command, source, "-o", source, "--force")
+        assert "is or holds the input" in cli.error(command, source, "-o", ".", "--force")
+        file = f"{target}/config.json"
+        assert "is not a folder" in cli.error(command, source, "-o", file, "--force")
+        assert read_folder(tmp_path) == before
+
+
+def test_a_failure_keeps_the_old_output_and_leaves_nothing(cli, bundle, tmp_path):
+    cli("decompress", bundle, "-o", "restored")
+    flip_bit(bundle / "unweight-00001.safetensors", 500_000)
+    cli.error("decompress", bundle, "-o", "restored", "--force")
+    cli.error("decompress", bundle, "-o", "new/deep/folder")
+    assert read_folder(tmp_path / "restored") == model_files()
+    assert sorted(os.listdir(tmp_path)) == ["bundle", "model", "restored"]
+
+
+def test_running_out_of_room(model, tmp_path):
+    result = subprocess.run(
+        [sys.executable, "-m", "unweight", "compress", "model", "-o", "b"],
+        cwd=tmp_path,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000)),
+        capture_output=True,
+        text=True,
+    )
+    assert (result.returncode, result.stderr) == (1, "Error: b: File too large\n")
+    assert os.listdir(tmp_path) == ["model"]
+
+
+def test_a_second_writer_is_refused(model, tmp_path):
+    with output.staged_folder(tmp_path / "out", model, [], False) as folder:
+        (folder / "first").write_bytes(b"1")
+        with pytest.raises(UnweightError, match="another process is writing it"):
+            output.staged_folder(tmp_path / "out", model, [], False).__enter__()
+    assert read_folder(tmp_path / "out") == {"first": b"1"}
+
+
+def test_a_run_killed_between_its_renames_is_recovered(cli, model, tmp_path):
+    leftovers = {"old/file": b"old", "new/file": b"new", "lock": b""}
+    write_folder(tmp_path / ".out.unweight-partial", leftovers)
+    assert "already exists" in cli.error("compress", model, "-o", "out")
+    assert read_folder(tmp_path / "out") == {"file": b"old"}
+    assert sorted(os.listdir(tmp_path)) == ["model", "out"]
+
+
+def test_the_umask_is_honoured(cli, model, tmp_path):
+    previous = os.umask(0o027)
+    try:
+        cli("compress", model, "-o", "b")
+    finally:
+        os.umask(previous)
+    assert (tmp_path / "b").stat().st_mode & 0o777 == 0o750
+    assert {path.stat().st_mode & 0o777 for path in (tmp_path / "b").iterdir()} == {0o640}

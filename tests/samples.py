@@ -1,0 +1,97 @@
+"""Weights and checkpoints for tests."""
+
+import json
+import struct
+
+import numpy as np
+
+EVERY_BF16 = np.arange(1 << 16, dtype=np.uint16)
+MLP = "model.layers.0.mlp.down_proj.weight"
+ATTENTION = "model.layers.0.self_attn.q_proj.weight"
+
+
+def gaussian(*shape, seed=0):
+    """BF16 bit patterns, spread as trained weights are."""
+    values = np.random.default_rng([seed, *shape]).normal(0, 0.02, shape)
+    return (np.asarray(values, np.float32).view(np.uint32) >> 16).astype(np.uint16)
+
+
+def with_every_pattern(rows=2100, columns=256):
+    """Every BF16 value among enough ordinary ones that no encoder gives up and stores them raw."""
+    bits = gaussian(rows, columns)
+    bits.reshape(-1)[1000 : 1000 + EVERY_BF16.size] = EVERY_BF16
+    return bits
+
+
+def with_outliers(rows, columns, seed=0):
+    """Finite weights that make the first run, the last and a few between verbatim."""
+    bits = gaussian(rows, columns, seed=seed)
+    rng = np.random.default_rng(seed)
+    places = [0, bits.size - 1, *rng.integers(0, bits.size, 1 + bits.size // 500)]
+    bits.reshape(-1)[places] = rng.integers(0x0100, 0x3000, len(places))
+    bits.reshape(-1)[places[::7]] = 0x4049
+    return bits
+
+
+def as_bytes(array):
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def safetensors_bytes(tensors, pad=True, **json_style):
+    """`tensors` maps a name to BF16 bit patterns, or to a pair of a dtype and an array."""
+    header, data = {"__metadata__": {"format": "pt"}}, b""
+    for name, value in tensors.items():
+        dtype, array = value if isinstance(value, tuple) else ("BF16", value)
+        offsets = [len(data), len(data) + array.nbytes]
+        header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": offsets}
+        data += array.tobytes()
+    text = json.dumps(header, **json_style).encode()
+    text += b" " * (-len(text) % 8 if pad else 1 - len(text) % 2)
+    return struct.pack("<Q", len(text)) + text + data
+
+
+def model_tensors(seed=0):
+    return {
+        "model.embed_tokens.weight": gaussian(300, 128, seed=seed),
+        ATTENTION: gaussian(128, 128, seed=seed),
+        MLP: gaussian(1100, 512, seed=seed),
+        "model.norm.weight": gaussian(128, seed=seed),
+    }
+
+
+def model_files(seed=0):
+    return {
+        "model.safetensors": safetensors_bytes(model_tensors(seed)),
+        "config.json": b'{"model_type": "llama"}\n',
+        "README.md": b"# A model\n",
+        ".gitattributes": b"*.safetensors filter=lfs\n",
+    }
+
+
+def sharded_files():
+    tensors = model_tensors()
+    owner = {name: f"model-{i % 2 + 1}-of-2.safetensors" for i, name in enumerate(tensors)}
+    files = {
+        shard: safetensors_bytes({n: t for n, t in tensors.items() if owner[n] == shard})
+        for shard in owner.values()
+    }
+    return files | {"model.safetensors.index.json": json.dumps({"weight_map": owner}).encode()}
+
+
+def write_folder(folder, files):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+    return folder
+
+
+def read_folder(folder):
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def flip_bit(path, offset):
+    data = bytearray(path.read_bytes())
+    data[offset] ^= 1
+    path.write_bytes(data)

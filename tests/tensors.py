@@ -1,0 +1,24 @@
+"""Helpers for the tests that use torch."""
+
+import torch
+from torch import nn
+
+
+def normal(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).bfloat16()
+
+
+def dense_linear(bits, bias=False):
+    layer = nn.Linear(1, 1, bias=False)
+    layer.out_features, layer.in_features = bits.shape
+    weight = torch.from_numpy(bits.copy()).view(torch.bfloat16)
+    layer.weight = nn.Parameter(weight)
+    if bias:
+        layer.bias = nn.Parameter(normal(len(bits)))
+    return layer
+
+
+def assert_same_bits(actual, expected):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    integers = {2: torch.int16, 4: torch.int32}[expected.element_size()]
+    assert torch.equal(actual.detach().view(integers), expected.detach().view(integers))
