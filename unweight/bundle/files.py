@@ -34,8 +34,8 @@ class InputFile:
         self.fingerprint = fingerprint(status)
         self._mapping: Bytes | None = None
 
-    def read(self, offset: int, size: int) -> Bytes:
-        data = np.empty(size, np.uint8)
+    def read(self, offset: int, size: int, buffer: Bytes | None = None) -> Bytes:
+        data = np.empty(size, np.uint8) if buffer is None else buffer[:size]
         done = 0
         while done < size:
             try:

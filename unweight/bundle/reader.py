@@ -17,7 +17,7 @@ from unweight.bundle.manifest import REDOWNLOAD, StoredFile, read_manifest
 from unweight.bundle.roles import CONTAINER_NAME, MANIFEST_NAME
 from unweight.codec import palette
 from unweight.codec.chunks import Chunk
-from unweight.codec.layout import Bytes, Layout
+from unweight.codec.layout import Bytes, Layout, reserve
 from unweight.codec.workers import ordered_map
 from unweight.errors import CorruptBundle, UnweightError
 
@@ -30,13 +30,11 @@ class Piece(NamedTuple):
     offset: int
     label: str
 
-    def read(self) -> Bytes:
-        return self.container.read(self.offset, self.chunk.stored_bytes)
-
-    def decode(self, out: Bytes | None = None) -> Bytes:
+    def decode(self, out: Bytes | None = None, buffer: Bytes | None = None) -> Bytes:
+        stored = self.container.read(self.offset, self.chunk.stored_bytes, buffer)
         out = np.empty(self.chunk.source_bytes, np.uint8) if out is None else out
         with self.named_errors():
-            self.chunk.decode(self.read(), out)
+            self.chunk.decode(stored, out)
         return out
 
     @contextmanager
@@ -65,6 +63,7 @@ class Bundle:
         self.folder = folder
         self.threads = threads
         self.manifest = read_manifest(folder / MANIFEST_NAME)
+        self._spare_buffers: list[Bytes] = []
         self._offsets: list[int] = []
         sizes: dict[int, int] = {}
         for blob in self.manifest.blobs:
@@ -139,12 +138,29 @@ class Bundle:
             raise CorruptBundle(f"{self.folder / MANIFEST_NAME}: cuts {label} inside a row")
         if all(piece.chunk.encoding == "palette" for piece in pieces):
             return self._map_payload(pieces, columns)
-        recoded = ordered_map(
-            lambda piece: palette.encode_rows(piece.decode(), columns),
-            pieces,
-            self._threads_for(len(pieces)),
-        )
-        return palette.join_payload(recoded, sizes, columns)
+        return palette.join_payload(self._recode(pieces, columns), sizes, columns)
+
+    def _recode(self, pieces: list[Piece], columns: int) -> Iterator[Bytes]:
+        """Each palette chunk is valid until the next is asked for, as its buffer is used again."""
+        limit = _native.MAX_CHUNK_SOURCE_BYTES
+        most_bytes = max(palette.size_range(p.chunk.source_bytes, columns)[1] for p in pieces)
+        buffer_bytes = limit + max(limit, most_bytes)
+
+        def take_buffer() -> Bytes:
+            spare = self._spare_buffers
+            return (
+                spare.pop() if spare and spare[-1].size >= buffer_bytes else reserve(buffer_bytes)
+            )
+
+        def recode(job: tuple[Piece, Bytes]) -> tuple[Bytes, Bytes]:
+            piece, buffer = job
+            dense = piece.decode(buffer[: piece.chunk.source_bytes], buffer[limit:])
+            return palette.encode_rows(dense, columns, buffer[limit:]), buffer
+
+        jobs = ((piece, take_buffer()) for piece in pieces)
+        for chunk, buffer in ordered_map(recode, jobs, self._threads_for(len(pieces))):
+            yield chunk
+            self._spare_buffers.append(buffer)
 
     def _map_payload(self, pieces: list[Piece], columns: int) -> Bytes:
         container, start = pieces[0].container, pieces[0].offset

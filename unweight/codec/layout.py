@@ -1,6 +1,7 @@
 """What the encoders need to know of a tensor, and where it is cut into chunks."""
 
 import math
+import mmap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -61,6 +62,14 @@ class Layout:
         for matrix in range(0, size, matrix_bytes):
             for start in range(matrix, matrix + matrix_bytes, step):
                 yield slice(start, min(start + step, matrix + matrix_bytes))
+
+
+def reserve(size: int) -> Bytes:
+    """Memory that costs nothing until it is touched, and that the system gets back when it is freed.
+
+    The heap promises neither: what a worker thread frees there stays with the process.
+    """
+    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
 
 
 def aligned(size: int) -> int:

@@ -1,12 +1,11 @@
 """Palette chunks, and payloads: a matrix's palette chunks end to end, as the kernels read them."""
 
-import mmap
 from collections.abc import Iterable
 
 import numpy as np
 
 from unweight import _native
-from unweight.codec.layout import Bytes, Layout
+from unweight.codec.layout import Bytes, Layout, reserve
 
 
 def size_range(source_bytes: int, columns: int) -> tuple[int, int]:
@@ -21,8 +20,9 @@ def encode(source: Bytes, layout: Layout) -> Bytes | None:
     return encode_rows(source, layout.columns)
 
 
-def encode_rows(source: Bytes, columns: int) -> Bytes:
-    chunk = np.empty(size_range(source.size, columns)[1], np.uint8)
+def encode_rows(source: Bytes, columns: int, chunk: Bytes | None = None) -> Bytes:
+    if chunk is None:
+        chunk = np.empty(size_range(source.size, columns)[1], np.uint8)
     return chunk[: _native.palette_encode(source, columns, chunk)]
 
 
@@ -36,9 +36,7 @@ def join_payload(chunks: Iterable[Bytes], source_sizes: Iterable[int], columns: 
     if not ranges:
         return np.empty(0, np.uint8)
     least_bytes, most_bytes = map(sum, zip(*ranges, strict=True))
-    # Mapped pages cost nothing until they are touched, so the worst case can be reserved. They
-    # also stay out of the heap, where they would pin the freed memory that lies between them.
-    payload = np.frombuffer(mmap.mmap(-1, most_bytes, mmap.MAP_PRIVATE), np.uint8)
+    payload = reserve(most_bytes)
     _native.prefer_huge_pages(payload.ctypes.data, least_bytes)
     end = 0
     for chunk in chunks:
