@@ -65,7 +65,7 @@ class Layout:
 
 
 def reserve(size: int) -> Bytes:
-    """Memory that costs nothing until it is touched, and that the system gets back when it is freed.
+    """Memory that costs nothing until it is touched, and goes back to the system when freed.
 
     The heap promises neither: what a worker thread frees there stays with the process.
     """
