@@ -16,8 +16,11 @@ nanobind_add_module(_native NOMINSIZE
   csrc/cpu/isa_portable.cpp
   csrc/cpu/module.cpp
   csrc/cpu/palette_layout.cpp
-  csrc/cpu/parallel.cpp)
+  csrc/cpu/parallel.cpp
+  csrc/cpu/tile_packer.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 install(TARGETS _native LIBRARY DESTINATION unweight)
+# NVRTC compiles these on the machine that runs them.
+install(DIRECTORY csrc/cuda/ DESTINATION unweight/cuda_sources)

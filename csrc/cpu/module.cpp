@@ -4,6 +4,7 @@
 // tensor, and their caller answers for the sizes.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -11,6 +12,7 @@
 
 #include "kernels.h"
 #include "memory_probe.h"
+#include "tile_packer.h"
 
 namespace nb = nanobind;
 
@@ -146,6 +148,16 @@ void matrix_gather(uintptr_t payload, size_t payload_bytes, size_t rows, size_t 
   }
 }
 
+std::array<size_t, 5> tile_offsets(size_t rows, size_t columns) {
+  const TileOffsets at(rows, columns);
+  return {at.row_tiles, at.steps, at.tables, at.side_starts, at.side};
+}
+
+size_t tiles_pack(Input payload, size_t rows, size_t columns, Output out, size_t threads) {
+  return pack_tiles({payload.data(), payload.size(), rows, columns}, kernels(), out.data(),
+                    out.size(), std::max<size_t>(threads, 1));
+}
+
 }  // namespace
 }  // namespace unweight
 
@@ -176,6 +188,11 @@ NB_MODULE(_native, m) {
   m.def("matrix_multiply", matrix_multiply, no_gil);
   m.def("matrix_decode", matrix_decode, no_gil);
   m.def("matrix_gather", matrix_gather, no_gil);
+  m.attr("TILE_BYTES") = tile::kBytes;
+  m.attr("TILE_MOST_SIDE_BYTES") = tile::kMostSideBytes;
+  m.def("tile_offsets", tile_offsets);
+  m.def("tiles_pack", tiles_pack, "payload"_a, "rows"_a, "columns"_a, "out"_a.noconvert(),
+        "threads"_a, no_gil);
   m.def(
       "read_memory",
       [](Input bytes, size_t threads) { return read_memory(bytes.data(), bytes.size(), threads); },

@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from unweight import _native
 from unweight.codec.layout import Bytes, Layout, reserve
+from unweight.codec.workers import ordered_map
 
 
 def size_range(source_bytes: int, columns: int) -> tuple[int, int]:
@@ -28,6 +30,21 @@ def encode_rows(source: Bytes, columns: int, chunk: Bytes | None = None) -> Byte
 
 def decode(stored: Bytes, out: Bytes) -> None:
     _native.palette_decode(stored, out)
+
+
+def pack(bits: NDArray[np.uint16], threads: int | None = None) -> Bytes:
+    """The payload of a matrix in memory."""
+    columns, layout = bits.shape[1], Layout.of("BF16", bits.shape)
+    if bits.size and not layout.columns:
+        raise ValueError(f"a row of {columns:,} weights is too long to compress")
+    spans = list(layout.cut(bits.nbytes))
+
+    def encode_span(span: slice) -> Bytes:
+        rows = bits[span.start // (2 * columns) : span.stop // (2 * columns)]
+        return encode_rows(rows.ravel().view(np.uint8), columns)
+
+    chunks = ordered_map(encode_span, spans, threads if len(spans) > 1 else 1)
+    return join_payload(chunks, [span.stop - span.start for span in spans], columns)
 
 
 def join_payload(chunks: Iterable[Bytes], source_sizes: Iterable[int], columns: int) -> Bytes:

@@ -1,0 +1,215 @@
+// The reconstructive matmul for Hopper: out = x * transpose(weights) + bias.
+//
+// Weights are wgmma's 64-row register operand and tokens are its N, so 8 tokens waste nothing and a
+// rebuilt tile serves up to 256. variant.h gives TOKENS, STAGES, TILE and the wgmma operand lists.
+#include "variant.h"
+
+#include "ring.cuh"
+#include "schedule.cuh"
+#include "tiles.cuh"
+
+using Tile = TILE;
+constexpr u32 kTokens = TOKENS;
+constexpr u32 kSums = kTokens / 2;
+constexpr u32 kActivationBytes = kTokens * tile::kColumns * sizeof(u16);
+// Two consumer warpgroups, then the producer. The widest variant needs more than an even share of
+// the registers, and only a whole warpgroup can give its own away.
+constexpr bool kMovesRegisters = kTokens == 256;
+constexpr u32 kBlockThreads = tile::kThreads + (kMovesRegisters ? 4 : 1) * kWarpThreads;
+using Stages = Ring<STAGES, kActivationBytes, Tile::kBytes + Tile::kMostSideBytes, tile::kWarps>;
+static_assert(kBlockThreads == THREADS && Stages::kSharedBytes <= SHARED_BYTES,
+              "the launcher gives this variant too little");
+
+struct Arguments {
+  PackedMatrix weights;
+  const u16* bias;  // May be null.
+  u16* out;
+  float4* partial_sums;  // Two output tiles for each block.
+  u32* arrivals;         // For each warp of each split tile. Zero before and after the kernel.
+  u32 tokens, out_stride;
+  Schedule schedule;
+};
+
+__device__ void request_weights(const PackedMatrix& weights, u32 number, const Stages& ring) {
+  u32 side_start = 0, side_bytes = 0;
+  if (Tile::kMostSideBytes) {  // Loaded before the wait, which hides their latency.
+    side_start = weights.side_starts[number];
+    side_bytes = (weights.side_starts[number + 1] - side_start) * tile::kSideEntryBytes;
+  }
+  ring.wait_free();
+  ptx::barrier_arrive_expecting(ring.filled(), kActivationBytes + Tile::kBytes + side_bytes);
+  ptx::copy_bulk(ring.weights(), weights.tiles + u64{number} * Tile::kBytes, Tile::kBytes,
+                 ring.filled());
+  if (side_bytes) {
+    ptx::copy_bulk(ring.weights() + Tile::kBytes,
+                   weights.side + u64{side_start} * tile::kSideEntryBytes, side_bytes,
+                   ring.filled());
+  }
+}
+
+// Calls visit(weight tile, column, token, ring) for the block's steps until it returns false.
+template <class Visit>
+__device__ void for_each_step(const Schedule& schedule, Stages ring, Visit visit) {
+  Spans spans(schedule);
+  for (Span span; spans.next(schedule, span);) {
+    const u32 first_tile = span.row_tile(schedule) * schedule.steps;
+    const u32 token = span.token_tile(schedule) * kTokens;
+#pragma unroll 1
+    for (u32 step = span.first_step; step < span.end_step; ++step, ring.advance()) {
+      if (!visit(first_tile + step, step * tile::kColumns, token, ring)) return;
+    }
+  }
+}
+
+__device__ void produce(const Arguments& args, const TensorMap& x, const Stages& start) {
+  // The weights do not depend on the previous kernel, so the ring fills while that still runs.
+  ptx::prefetch_tensor_map(x);
+  u32 ahead = 0;
+  for_each_step(args.schedule, start, [&](u32 number, u32, u32, const Stages& ring) {
+    request_weights(args.weights, number, ring);
+    return ++ahead < STAGES;
+  });
+  ptx::wait_for_previous_kernel();
+  for_each_step(args.schedule, start, [&](u32 number, u32 column, u32 token, const Stages& ring) {
+    if (ahead) {
+      --ahead;
+    } else {
+      request_weights(args.weights, number, ring);
+    }
+    ptx::copy_box(ring.activations(), x, column, token, ring.filled());
+    return true;
+  });
+}
+
+__device__ void multiply(float (&sums)[kSums], Fragment& weights, u64 activations) {
+  constexpr u32 kSliceBytes = 16 * sizeof(u16);
+#pragma unroll
+  for (auto& slice : weights.slices) {
+#pragma unroll
+    for (u32& word : slice) ptx::pin(word);
+  }
+#pragma unroll
+  for (float& sum : sums) ptx::pin(sum);
+  ptx::wgmma_fence();
+#pragma unroll
+  for (u32 s = 0; s < tile::kSlices; ++s) {
+    ptx::wgmma(sums, weights.slices[s], ptx::advance_descriptor(activations, s * kSliceBytes));
+  }
+  ptx::wgmma_commit();
+  ptx::wgmma_wait();
+#pragma unroll
+  for (float& sum : sums) ptx::pin(sum);
+}
+
+// Stores this warp's partial sums. The last warp to arrive adds everyone's in the order of the
+// blocks, so the result repeats, and returns true. No block ever waits for another.
+__device__ bool combine(const Arguments& args, u32 split_tile, float (&sums)[kSums]) {
+  constexpr u32 kVectors = kSums / 4, kSlotsInFlight = kTokens <= 16 ? 4 : 1;
+  const Schedule& schedule = args.schedule;
+  const u32 first = schedule.owner_of(split_tile * schedule.steps);
+  const u32 last = schedule.owner_of((split_tile + 1) * schedule.steps - 1);
+  const auto slot = [&](u32 block) {
+    return args.partial_sums + schedule.slot_of(block, split_tile) * (kVectors * tile::kThreads) +
+           threadIdx.x;
+  };
+  float4* const mine = slot(blockIdx.x);
+#pragma unroll
+  for (u32 v = 0; v < kVectors; ++v) {
+    mine[v * tile::kThreads] = {sums[4 * v], sums[4 * v + 1], sums[4 * v + 2], sums[4 * v + 3]};
+  }
+
+  ptx::fence_gpu();
+  __syncwarp();
+  u32 earlier = 0;
+  if (threadIdx.x % kWarpThreads == 0) {
+    // It wraps to zero on the last arrival, ready for the next launch.
+    earlier = atomicInc(args.arrivals + split_tile * tile::kWarps + threadIdx.x / kWarpThreads,
+                        last - first);
+    ptx::fence_gpu();
+  }
+  __syncwarp();
+  if (__shfl_sync(kAllLanes, earlier, 0) != last - first) return false;
+
+#pragma unroll
+  for (float& sum : sums) sum = 0;
+#pragma unroll kSlotsInFlight
+  for (u32 block = first; block <= last; ++block) {
+    const float4* const theirs = slot(block);
+#pragma unroll
+    for (u32 v = 0; v < kVectors; ++v) {
+      const float4 part = ptx::load_past_l1(theirs + v * tile::kThreads);
+      sums[4 * v] += part.x, sums[4 * v + 1] += part.y;
+      sums[4 * v + 2] += part.z, sums[4 * v + 3] += part.w;
+    }
+  }
+  return true;
+}
+
+// Sum 4j + 2r + t is of row r of the thread's pair and token 8j + 2q + t. The pair is adjacent in
+// the output, so it goes out as one word and a warp's stores fill whole sectors.
+__device__ void store(const Arguments& args, const Span& span, const float (&sums)[kSums]) {
+  const u32 row = span.row_tile(args.schedule) * tile::kRows + threadIdx.x / 4 * 2;
+  const u32 first_token = span.token_tile(args.schedule) * kTokens + threadIdx.x % 4 * 2;
+  if (row >= args.weights.rows) return;
+  float bias[2] = {};
+#pragma unroll
+  for (u32 r = 0; r < 2; ++r) {
+    if (args.bias && row + r < args.weights.rows) {
+      bias[r] = __uint_as_float(u32{args.bias[row + r]} << 16);
+    }
+  }
+#pragma unroll
+  for (u32 i = 0; i < kSums / 2; ++i) {
+    const u32 token = first_token + i / 2 * 8 + i % 2, sum = i / 2 * 4 + i % 2;
+    if (token < args.tokens) {
+      *reinterpret_cast<u32*>(args.out + u64{token} * args.out_stride + row) =
+          ptx::round_to_bf16_pair(sums[sum] + bias[0], sums[sum + 2] + bias[1]);
+    }
+  }
+}
+
+// While one warpgroup rebuilds, the other's multiply keeps the tensor cores busy.
+__device__ void consume(const Arguments& args, Stages ring) {
+  const Schedule& schedule = args.schedule;
+  const u32 thread = threadIdx.x;
+  Place place(thread);
+  place.keep_in_registers();
+  Spans spans(schedule);
+  for (Span span; spans.next(schedule, span);) {
+    uint2 table{};
+    if (Tile::kMostSideBytes) {
+      table = args.weights.tables[span.row_tile(schedule) * tile::kWarps + thread / kWarpThreads];
+    }
+    float sums[kSums] = {};
+#pragma unroll 1
+    for (u32 step = span.first_step; step < span.end_step; ++step, ring.advance()) {
+      ring.wait_filled();
+      const FromShared packed{ring.weights()}, side{ring.weights() + Tile::kBytes};
+      Fragment weights = Tile::rebuild(packed, side, table, place);
+      multiply(sums, weights, ring.activations_descriptor());  // Returns once wgmma has read it.
+      ring.release();
+    }
+
+    ptx::wait_for_previous_kernel();  // It has ended by now, but only this call says so to us.
+    const bool is_whole = span.end_step - span.first_step == schedule.steps;
+    if (is_whole || combine(args, span.tile - schedule.whole_tiles, sums)) store(args, span, sums);
+    __syncwarp();
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kBlockThreads, BLOCKS_PER_SM)
+    matmul(const __grid_constant__ TensorMap x, const __grid_constant__ Arguments args) {
+  extern __shared__ u8 shared[];
+  const Stages ring(shared);
+  if (threadIdx.x == 0) ring.initialize();
+  __syncthreads();
+  ptx::let_next_kernel_start();
+  // The shuffle shows the compiler that a warp does not diverge here.
+  if (__shfl_sync(kAllLanes, threadIdx.x / kWarpThreads, 0) < tile::kWarps) {
+    if (kMovesRegisters) ptx::grow_registers<232>();
+    consume(args, ring);
+  } else {
+    if (kMovesRegisters) ptx::shrink_registers<40>();
+    if (threadIdx.x == tile::kThreads) produce(args, x, ring);
+  }
+}

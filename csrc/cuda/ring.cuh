@@ -1,0 +1,64 @@
+// A ring of stages in shared memory, each with a barrier for "filled" and one for "free".
+#pragma once
+
+#include "ptx.cuh"
+
+template <u32 kStages, u32 kActivationBytes, u32 kWeightBytes, u32 kConsumerWarps>
+class Ring {
+  // The swizzle repeats every 1024 bytes of the address, so activations must start on that.
+  static constexpr u32 kAlignment = 1024;
+  static_assert(kActivationBytes % kAlignment == 0 && kWeightBytes % 16 == 0);
+  // Weights are padded to a whole number of bank rows, and the barriers lie in that padding.
+  static constexpr u32 kWeightStride = (kWeightBytes + 16 + 127) / 128 * 128;
+
+ public:
+  static constexpr u32 kSharedBytes = kAlignment + kStages * (kActivationBytes + kWeightStride);
+
+  // Called by whole warps. Without the shuffle, ptxas works the base out again on every step.
+  __device__ explicit Ring(const void* shared) {
+    const Smem start = __cvta_generic_to_shared(shared);
+    base_ = __shfl_sync(kAllLanes, (start + kAlignment - 1) & -kAlignment, 0);
+    first_descriptor_ = ptx::swizzled_descriptor(base_);
+  }
+
+  __device__ void initialize() const {
+    Ring ring = *this;
+    for (u32 i = 0; i < kStages; ++i, ring.advance()) {
+      ptx::barrier_init(ring.filled(), 1);
+      ptx::barrier_init(ring.freed(), kConsumerWarps);
+    }
+    ptx::fence_barrier_init();
+    ptx::fence_async_proxy();
+  }
+
+  __device__ Smem activations() const { return base_ + stage_ * kActivationBytes; }
+  __device__ u64 activations_descriptor() const {
+    return ptx::advance_descriptor(first_descriptor_, stage_ * kActivationBytes);
+  }
+  __device__ Smem weights() const {
+    return base_ + kStages * kActivationBytes + stage_ * kWeightStride;
+  }
+  __device__ Smem filled() const { return weights() + kWeightBytes; }
+
+  __device__ void wait_filled() const { ptx::barrier_wait(filled(), parity_); }
+  // A new barrier counts as having just ended an odd phase, so the first lap does not wait.
+  __device__ void wait_free() const { ptx::barrier_wait(freed(), parity_ ^ 1); }
+
+  // Called by a whole warp, which must have finished with the stage.
+  __device__ void release() const {
+    ptx::fence_async_proxy();  // A bulk copy will overwrite what this warp has loaded.
+    __syncwarp();
+    if (threadIdx.x % kWarpThreads == 0) ptx::barrier_arrive(freed());
+  }
+
+  __device__ void advance() {
+    if (++stage_ == kStages) stage_ = 0, parity_ ^= 1;
+  }
+
+ private:
+  __device__ Smem freed() const { return filled() + 8; }
+
+  Smem base_;
+  u64 first_descriptor_;
+  u32 stage_ = 0, parity_ = 0;
+};

@@ -1,0 +1,87 @@
+"""Chooses the Hopper variant for a product, and how its steps are shared among the SMs."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from unweight._native import TILE_BYTES
+from unweight.cuda.tiles import TILE_COLUMNS, TILE_ROWS, ceil_div, offsets
+from unweight.cuda.variants import HOPPER_MATMULS, HopperVariant
+
+# What one SM of an H100 does in a cycle, from published peak rates. None of it was measured here.
+FLOPS_PER_CYCLE = 4096
+L2_BYTES_PER_CYCLE = 40
+HBM_BYTES_PER_CYCLE = 13
+# Assumed: this share of the shorter of multiplying and reading HBM is not hidden by the other.
+# Were all of it hidden, rebuilding a tile twice would count as free.
+UNHIDDEN_SHARE = 0.25
+
+# Up to here partial sums are tiny beside the weights, and the work is always split evenly.
+MOST_TOKENS_SPLIT_EVENLY = 16
+
+
+class Schedule(NamedTuple):
+    """The fields of the struct in schedule.cuh, which explains them."""
+
+    steps: int
+    token_tiles: int
+    whole_tiles: int
+    split_steps: int
+    split_blocks: int
+
+    def blocks(self, sms: int) -> int:
+        return max(min(sms, self.whole_tiles), self.split_blocks)
+
+    def owner_of(self, step: int) -> int:
+        return ((step + 1) * self.split_blocks - 1) // self.split_steps
+
+    @property
+    def split_tiles(self) -> int:
+        return self.split_steps // self.steps
+
+
+def schedules(
+    variant: HopperVariant, rows: int, columns: int, tokens: int, sms: int
+) -> Iterator[Schedule]:
+    """The even split first. Then coarser ones, whose blocks have fewer partial sums to add."""
+    at, token_tiles = offsets(rows, columns), ceil_div(tokens, variant.tokens)
+    tiles = at.row_tiles * token_tiles
+    left = tiles % sms
+    if left:
+        most_blocks = min(sms, left * at.steps)
+        for blocks in (most_blocks, *range(2 * left, min(most_blocks, 8 * left + 1), left)):
+            yield Schedule(at.steps, token_tiles, tiles - left, left * at.steps, blocks)
+    yield Schedule(at.steps, token_tiles, tiles, 0, 1)
+
+
+def count_cycles(variant: HopperVariant, schedule: Schedule, sms: int) -> float:
+    """A count, not a timing: the busiest block's weights, activations, partial sums and output."""
+    steps, token_tiles, whole_tiles, split_steps, split_blocks = schedule
+    rounds = ceil_div(whole_tiles, sms)
+    step_cycles = max(
+        2 * TILE_ROWS * TILE_COLUMNS * variant.tokens / FLOPS_PER_CYCLE,
+        (TILE_BYTES + 2 * variant.tokens * TILE_COLUMNS) / L2_BYTES_PER_CYCLE,
+    )
+    busiest_steps = rounds * steps + ceil_div(split_steps, split_blocks)
+    weight_bytes = (whole_tiles * steps + split_steps) // token_tiles * TILE_BYTES
+    both = busiest_steps * step_cycles, weight_bytes / (sms * HBM_BYTES_PER_CYCLE)
+    cycles = max(both) + UNHIDDEN_SHARE * min(both)
+
+    sums_bytes = 4 * TILE_ROWS * variant.tokens
+    moved_bytes = (rounds + bool(split_steps)) * sums_bytes / 2
+    if split_steps:
+        # Unless cuts fall on the edges of tiles, a block ends one tile and begins another.
+        ragged = split_blocks % schedule.split_tiles != 0
+        owner = schedule.owner_of
+        sharers = 1 + max(owner(s + steps - 1) - owner(s) for s in range(0, split_steps, steps))
+        moved_bytes += (1 + ragged + sharers) * sums_bytes
+    return cycles + moved_bytes / L2_BYTES_PER_CYCLE
+
+
+@functools.lru_cache(maxsize=4096)
+def choose(rows: int, columns: int, tokens: int, sms: int) -> tuple[HopperVariant, Schedule]:
+    if tokens <= MOST_TOKENS_SPLIT_EVENLY:
+        variant = next(v for v in HOPPER_MATMULS if v.tokens >= tokens)
+        return variant, next(schedules(variant, rows, columns, tokens, sms))
+    candidates = ((v, s) for v in HOPPER_MATMULS for s in schedules(v, rows, columns, tokens, sms))
+    return min(candidates, key=lambda choice: count_cycles(choice[0], choice[1], sms))

@@ -1,0 +1,79 @@
+"""The short list of kernels that are built."""
+
+from typing import NamedTuple
+
+from unweight import _native
+from unweight.cuda.tiles import TILE_COLUMNS, TILE_ROWS, padded
+
+HOPPER_ARCH = "sm_90a"
+
+
+class HopperVariant(NamedTuple):
+    tokens: int
+    stages: int
+    compressed: bool = True  # False for the benchmark's control.
+
+    @property
+    def name(self) -> str:
+        return f"{'matmul' if self.compressed else 'control'}_t{self.tokens}_s{self.stages}"
+
+    @property
+    def threads(self) -> int:
+        """Two consumer warpgroups and the producer, as matmul.cu explains."""
+        return 2 * 128 + (128 if self.tokens == 256 else 32)
+
+    @property
+    def blocks_per_sm(self) -> int:
+        """Narrow variants leave room for the next kernel to start beside them."""
+        return 2 if self.tokens <= 64 else 1
+
+    @property
+    def shared_bytes(self) -> int:
+        """As ring.cuh lays it out. The kernel asserts that this is enough."""
+        weights = 2 * TILE_ROWS * TILE_COLUMNS
+        if self.compressed:
+            weights = _native.TILE_BYTES + _native.TILE_MOST_SIDE_BYTES
+        return 1024 + self.stages * (2 * self.tokens * TILE_COLUMNS + padded(weights + 16, 128))
+
+
+class TritonVariant(NamedTuple):
+    """A program multiplies `slabs` x 16 rows, and `steps` x 64 columns at a time."""
+
+    tokens: int
+    slabs: int
+    steps: int
+    warps: int
+
+    @property
+    def name(self) -> str:
+        return f"triton_matmul_t{self.tokens}"
+
+
+class Helper(NamedTuple):
+    """A kernel with only one form."""
+
+    name: str
+
+
+Variant = HopperVariant | TritonVariant | Helper
+
+HOPPER_MATMULS = tuple(
+    HopperVariant(*v) for v in [(8, 6), (16, 6), (32, 5), (64, 4), (128, 6), (256, 4)]
+)
+HOPPER_DECODE = Helper("decode")
+
+# With few tokens a program takes one slab and its warps share the columns, so that even a short
+# matrix gives every SM some work.
+TRITON_MATMULS = (
+    TritonVariant(16, 1, 4, 4),
+    TritonVariant(64, 4, 1, 4),
+    TritonVariant(128, 8, 1, 8),
+)
+TRITON_DECODE = Helper("triton_decode")
+TRITON_GATHER = Helper("triton_gather")
+TRITON_DECODE_STEPS = 4
+
+VARIANTS: dict[str, tuple[Variant, ...]] = {
+    "hopper": (*HOPPER_MATMULS, HOPPER_DECODE),
+    "triton": (*TRITON_MATMULS, TRITON_DECODE, TRITON_GATHER),
+}
