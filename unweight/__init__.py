@@ -7,14 +7,24 @@ from unweight.errors import UnweightError
 
 if TYPE_CHECKING:
     from unweight.codec.blob import decode, encode
+    from unweight.cuda.arrays import DeviceMatrix
     from unweight.torch.convert import compress_model
     from unweight.torch.modules import Linear
     from unweight.torch.pretrained import from_pretrained
 
-__all__ = ["Linear", "UnweightError", "compress_model", "decode", "encode", "from_pretrained"]
+__all__ = [
+    "DeviceMatrix",
+    "Linear",
+    "UnweightError",
+    "compress_model",
+    "decode",
+    "encode",
+    "from_pretrained",
+]
 
 # Imported on first use, so that the core starts quickly and works without torch.
 _HOMES = {
+    "DeviceMatrix": "cuda.arrays",
     "Linear": "torch.modules",
     "compress_model": "torch.convert",
     "decode": "codec.blob",

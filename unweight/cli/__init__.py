@@ -2,7 +2,7 @@
 
 import click
 
-from unweight.cli import bundles, running
+from unweight.cli import bundles, gpus, running
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -21,5 +21,7 @@ for command in (
     bundles.inspect,
     running.generate,
     running.bench,
+    gpus.doctor,
+    gpus.compile_kernels,
 ):
     main.add_command(command)

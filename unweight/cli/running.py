@@ -23,10 +23,11 @@ def parse_counts(context: click.Context, option: click.Parameter, text: str) -> 
     "--max-new-tokens", type=click.IntRange(min=1), default=128, show_default=True, metavar="N"
 )
 @click.option("--exact", is_flag=True, help="Give the original's very logits, more slowly.")
+@click.option("--device", default="cpu", show_default=True, help="cpu, cuda, cuda:N or auto.")
 @revision_option
 @reporting(show.generated)
 def generate(
-    bundle: str, prompt: str, max_new_tokens: int, exact: bool, revision: str | None
+    bundle: str, prompt: str, max_new_tokens: int, exact: bool, device: str, revision: str | None
 ) -> Report:
     """Stream an answer to PROMPT from the compressed weights."""
     from unweight.bundle import hub
@@ -35,7 +36,9 @@ def generate(
     from unweight.torch import generation
 
     write = (lambda text: None) if wants_json() else show.generated_text
-    return dataclasses.asdict(generation.generate(folder, prompt, max_new_tokens, exact, write))
+    return dataclasses.asdict(
+        generation.generate(folder, prompt, max_new_tokens, exact, device, write)
+    )
 
 
 @click.command()

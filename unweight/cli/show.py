@@ -157,3 +157,23 @@ def benchmarked(report: Report) -> None:
 
     headings = ("Batch", "Unweight", "torch BF16", "torch FP32", "Read, of ceiling", "Error")
     _table(headings, map(row, report["batches"]))
+
+
+def diagnosed(report: Report) -> None:
+    _say(f"cpu: the {report['cpu']} kernels run, as the best that this processor supports")
+    if not report["gpus"]:
+        _say(f"No GPU: {report['no_gpu'] or 'the driver lists none'}")
+    for gpu in report["gpus"]:
+        outcome = f"the {gpu['backend']} backend runs" if gpu["backend"] else "no backend can run"
+        _say(f"{gpu['device']}: {gpu['name']}, {gpu['arch']}, driver {gpu['driver']}: {outcome}")
+        for reason in gpu["reasons"]:
+            _say(f"  {reason}")
+    _say(f"Kernel cache: {report['cache']}")
+
+
+def compiled(report: Report) -> None:
+    _table(
+        ("Kernel", "Threads", "Registers", "Shared bytes", "Spilled bytes"),
+        ([str(value) for value in kernel.values()] for kernel in report["kernels"]),
+    )
+    _say(f"Wrote their PTX and cubins to {report['output']}")

@@ -42,11 +42,16 @@ class _TimedStreamer(transformers.TextStreamer):
 
 
 def generate(
-    folder: Path, prompt: str, max_new_tokens: int, exact: bool, write: Callable[[str], None]
+    folder: Path,
+    prompt: str,
+    max_new_tokens: int,
+    exact: bool,
+    device: str,
+    write: Callable[[str], None],
 ) -> Generation:
     """Answer `prompt` if the model has a chat template, or else continue it."""
     transformers.logging.disable_progress_bar()
-    model = from_pretrained(folder, exact=exact)
+    model = from_pretrained(folder, exact=exact, device_map=device)
     if not model.can_generate():
         raise UnweightError(f"{folder}: holds a {type(model).__name__}, which cannot generate text")
     tokenizer = _read_tokenizer(folder)

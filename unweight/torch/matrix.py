@@ -1,10 +1,12 @@
 """The compressed form of one weight matrix."""
 
+from collections.abc import Callable
+from typing import Self
+
 import torch
 from torch import Tensor, nn
 
-from unweight.torch import ops
-from unweight.torch.backends import backend_for
+from unweight.torch import backends, ops
 from unweight.torch.lazy import LazyTensor
 
 RESIDENT_FORMS = ("palette",)
@@ -43,7 +45,14 @@ class PackedMatrix(nn.Module):
         if weight.ndim != 2:
             raise ValueError(f"a weight must be a matrix, not of shape {tuple(weight.shape)}")
         dense = weight.source() if isinstance(weight, LazyTensor) else weight
-        return cls(backend_for(dense).pack(dense), *weight.shape)
+        return cls(backends.cpu.pack(dense.cpu()), *weight.shape).to(weight.device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Behind `.to()` and `.cuda()`. Each kind of device has a layout of its own."""
+        prototype = fn(self.prototype)
+        self.payload = backends.move(self.payload, self.rows, self.columns, prototype.device)
+        self.prototype = prototype
+        return self
 
     def forward(self) -> Tensor:
         return ops.decode(self.payload, self.rows, self.columns).to(self.prototype.dtype)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unweight.torch.backends import backend_for
+from unweight.torch.backends import backend_of
 
 
 def _is_traced(x: Tensor) -> bool:
@@ -41,14 +41,14 @@ def linear(
 
 
 def _decode(payload: Tensor, rows: int, columns: int) -> Tensor:
-    return backend_for(payload).decode(payload, rows, columns)
+    return backend_of(payload).decode(payload, rows, columns)
 
 
 def _gather(payload: Tensor, rows: int, columns: int, indices: Tensor) -> Tensor:
     if indices.dtype not in (torch.int64, torch.int32):
         raise RuntimeError(f"indices must be int64 or int32, not {indices.dtype}")
     _check_device(payload, indices)
-    return backend_for(payload).gather(payload, rows, columns, indices)
+    return backend_of(payload).gather(payload, rows, columns, indices)
 
 
 def _linear(
@@ -57,16 +57,14 @@ def _linear(
     if x.shape[-1:] != (columns,):
         raise RuntimeError(f"an input of shape {tuple(x.shape)} cannot meet {columns} features")
     _check_device(payload, x)
-    backend, dtype = backend_for(payload), x.dtype
+    backend, dtype = backend_of(payload), x.dtype
     if bias is not None:
         _check_device(payload, bias)
         bias = bias.to(dtype).expand(rows).contiguous()
     if not exact and rows and x.numel():
-        if dtype is torch.bfloat16 or dtype is torch.float32:
-            return backend.multiply(payload, rows, columns, x, bias)
-        if dtype is torch.float16:
-            bias = None if bias is None else bias.float()
-            return backend.multiply(payload, rows, columns, x.float(), bias).half()
+        fused = backend.multiply(payload, rows, columns, x, bias)
+        if fused is not None:
+            return fused
     if not dtype.is_floating_point:
         raise RuntimeError(f"the input must be floating point, not {dtype}")
     # For a strided input torch picks its matmul by whether the weight requires a gradient, as the

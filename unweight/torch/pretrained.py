@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from unweight.bundle import hub
 from unweight.bundle.checkpoint import index_shards
@@ -36,6 +37,7 @@ def from_pretrained(
     """
     check_resident(resident)
     require("transformers")
+    device = _one_device(kwargs.pop("device_map", None))
     location = hub.locate(bundle, **{k: kwargs.pop(k) for k in _HUB_OPTIONS if k in kwargs})
     opened = Bundle(location.path, torch.get_num_threads())
     subfolder = kwargs.pop("subfolder", "").strip("/")
@@ -58,12 +60,30 @@ def from_pretrained(
             f"which {type(model).__name__} needs"
         )
 
-    convert_layers(model, stored.pack, exact)
+    convert_layers(model, lambda weight: stored.pack(weight).to(device), exact)
     stored.materialize(model)
+    nn.Module.to(model, device)  # transformers' own `to` refuses some quantized models.
     if not any(isinstance(module, PackedMatrix) for module in model.modules()):
         logger.warning(f"{opened.folder}: has no BF16 layers as loaded, so the model stays dense")
     model.name_or_path = model.config.name_or_path = os.fspath(bundle)
     return (model, info) if wants_info else model
+
+
+def _one_device(device_map: Any) -> torch.device:
+    """transformers would move each matrix as a dense one, so the model is placed afterwards."""
+    if isinstance(device_map, dict) and len(set(device_map.values())) == 1:
+        device_map = next(iter(device_map.values()))
+    if device_map == "auto":
+        device_map = "cuda" if torch.cuda.is_available() else "cpu"
+    if isinstance(device_map, int):
+        device_map = f"cuda:{device_map}"
+    try:
+        device = torch.device(device_map or "cpu")
+    except (TypeError, RuntimeError):
+        raise UnweightError(f"device_map must name one device, not {device_map!r:.80}") from None
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise UnweightError(f"{device}: torch finds no GPU; `unweight doctor` says more")
+    return device
 
 
 def _weight_files(bundle: Bundle, subfolder: str, variant: str | None) -> list[StoredFile]:

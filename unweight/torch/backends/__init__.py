@@ -2,29 +2,52 @@
 
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from unweight.errors import UnweightError
-from unweight.torch.backends import cpu
+from unweight.torch.backends import cpu, cuda
+
+__all__ = ["BACKENDS", "backend_of", "cpu", "move"]
 
 
 class Backend(Protocol):
-    def pack(self, weight: Tensor) -> Tensor: ...
+    # Each layout has a type of its own, so no kernel can be handed another's bytes.
+    PAYLOAD_DTYPE: torch.dtype
+
+    def from_host(self, payload: Tensor, rows: int, columns: int, device: torch.device) -> Tensor:
+        """The CPU's payload, repacked for `device` and moved there."""
+
     def decode(self, payload: Tensor, rows: int, columns: int) -> Tensor: ...
     def gather(self, payload: Tensor, rows: int, columns: int, indices: Tensor) -> Tensor: ...
+
     def multiply(
         self, payload: Tensor, rows: int, columns: int, x: Tensor, bias: Tensor | None
-    ) -> Tensor: ...
+    ) -> Tensor | None:
+        """None if it is better to decode. `x` is not empty; `bias` is contiguous, of its type."""
 
 
-BACKENDS: dict[str, Backend] = {"cpu": cpu}
+BACKENDS: dict[str, Backend] = {"cpu": cpu, "cuda": cuda}
+_BY_DTYPE = {backend.PAYLOAD_DTYPE: backend for backend in BACKENDS.values()}
 
 
-def backend_for(tensor: Tensor) -> Backend:
-    if tensor.is_cpu:  # Much cheaper than building `tensor.device`.
-        return cpu
-    if tensor.device.type not in BACKENDS:
+def backend_of(payload: Tensor) -> Backend:
+    backend = _BY_DTYPE[payload.dtype]
+    if backend is cpu and not payload.is_cpu:
         raise UnweightError(
-            f"compressed weights run on {', '.join(BACKENDS)}, not on {tensor.device.type}"
+            f"weights packed for the CPU are on {payload.device}; move their module with .to()"
         )
-    return BACKENDS[tensor.device.type]
+    return backend
+
+
+def move(payload: Tensor, rows: int, columns: int, device: torch.device) -> Tensor:
+    """The payload on `device`, in that device's layout."""
+    if device.type == "meta" or payload.is_meta:
+        return payload.to(device)
+    if device.type not in BACKENDS:
+        raise UnweightError(f"compressed weights run on {' and '.join(BACKENDS)}, not on {device}")
+    source, target = _BY_DTYPE[payload.dtype], BACKENDS[device.type]
+    if source is target:
+        return payload.to(device)
+    host = payload.cpu() if source is cpu else cpu.pack(source.decode(payload, rows, columns).cpu())
+    return target.from_host(host, rows, columns, device)

@@ -2,15 +2,14 @@
 
 import ctypes
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from unweight import _native
 from unweight.codec import palette
-from unweight.codec.layout import Bytes, Layout
-from unweight.codec.workers import ordered_map
+
+PAYLOAD_DTYPE = torch.uint8
 
 # With AVX-512 BF16 or AMX, torch multiplies a rebuilt panel faster than our FP32 kernels can.
 TORCH_HAS_BF16_KERNELS = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
@@ -31,20 +30,12 @@ SHARES_TORCH_THREADS = _borrow_torch_threads()
 
 
 def pack(weight: Tensor) -> Tensor:
-    rows, columns = weight.shape
-    layout = Layout.of("BF16", weight.shape)
-    if weight.numel() and not layout.columns:
-        raise ValueError(f"a row of {columns:,} weights is too long to compress")
-    bits = weight.detach().view(torch.int16).numpy()
-    spans = list(layout.cut(2 * rows * columns))
+    bits = weight.detach().view(torch.uint16).numpy()
+    return torch.from_numpy(palette.pack(bits, torch.get_num_threads()))
 
-    def encode(span: slice) -> Bytes:
-        block = bits[span.start // (2 * columns) : span.stop // (2 * columns)]
-        return palette.encode_rows(block.ravel().view(np.uint8), columns)
 
-    chunks = ordered_map(encode, spans, min(torch.get_num_threads(), len(spans) or 1))
-    sizes = [span.stop - span.start for span in spans]
-    return torch.from_numpy(palette.join_payload(chunks, sizes, columns))
+def from_host(payload: Tensor, rows: int, columns: int, device: torch.device) -> Tensor:
+    return payload
 
 
 def decode(payload: Tensor, rows: int, columns: int) -> Tensor:
@@ -70,9 +61,15 @@ def gather(payload: Tensor, rows: int, columns: int, indices: Tensor) -> Tensor:
     return out
 
 
-def multiply(payload: Tensor, rows: int, columns: int, x: Tensor, bias: Tensor | None) -> Tensor:
-    """`x` is BF16 or FP32 and not empty, and `bias` is contiguous and of the same type."""
+def multiply(
+    payload: Tensor, rows: int, columns: int, x: Tensor, bias: Tensor | None
+) -> Tensor | None:
+    if x.dtype is torch.float16:
+        wide = multiply(payload, rows, columns, x.float(), None if bias is None else bias.float())
+        return None if wide is None else wide.half()
     tokens, is_bf16 = x.numel() // columns, x.dtype is torch.bfloat16
+    if not is_bf16 and x.dtype is not torch.float32:
+        return None
     if TORCH_HAS_BF16_KERNELS and is_bf16 and tokens > MOST_FUSED_TOKENS_BESIDE_BF16_KERNELS:
         return _multiply_with_torch(payload, rows, x, bias)
     x = x.contiguous()

@@ -1,0 +1,34 @@
+"""Times GPU work under CUDA graphs, so that the host's launch costs are left out."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+
+from unweight.tuning.timing import median_seconds
+
+
+def graph_seconds(
+    rivals: Mapping[str, Callable[[], object]], rounds: int = 7, replays: int = 10
+) -> dict[str, float]:
+    """The median time of one run of each rival."""
+
+    def captured(run: Callable[[], object]) -> Callable[[], None]:
+        # Libraries set themselves up on a first call, which cannot be captured.
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            run()
+        torch.cuda.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            run()
+
+        def replay() -> None:
+            for _ in range(replays):
+                graph.replay()
+            torch.cuda.synchronize()
+
+        return replay
+
+    seconds = median_seconds({name: captured(run) for name, run in rivals.items()}, rounds)
+    return {name: taken / replays for name, taken in seconds.items()}
