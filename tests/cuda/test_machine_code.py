@@ -1,0 +1,110 @@
+"""Counts from the compiled kernels. None of this is a timing."""
+
+import importlib.metadata
+import re
+import subprocess
+
+import pytest
+
+from unweight.cuda import binaries, compiler, nvrtc
+from unweight.cuda.variants import HOPPER_MATMULS, VARIANTS
+from unweight.errors import UnweightError
+
+WEIGHTS_PER_THREAD_AND_STEP = 128 * 64 // 256
+SM_SHARED_BYTES, RESERVED_SHARED_BYTES = 228 << 10, 1 << 10
+
+
+def disassemble(variant, tmp_path):
+    """Instructions and labels, a line each."""
+    files = importlib.metadata.files("nvidia-cuda-nvdisasm")
+    tool = next(file for file in files if file.name == "nvdisasm").locate()
+    (tmp_path / "k.cubin").write_bytes(compiler.binary(variant, "sm_90a").cubin)
+    text = subprocess.check_output([tool, "-c", tmp_path / "k.cubin"], text=True)
+    return re.findall(r"(?m)(?<=\*/) +(\S.*;)|^(\.L\w+:)", text)
+
+
+def main_loop(lines):
+    """The innermost loop around every wgmma, with all its branches counted as taken."""
+    labels = {label[:-1]: i for i, (_, label) in enumerate(lines) if label}
+    multiplies = [i for i, (text, _) in enumerate(lines) if "HGMMA" in text]
+    for end in range(multiplies[-1], len(lines)):
+        target = re.search(r"BRA.*`\((.*)\)", lines[end][0])
+        if target and labels[target[1]] < multiplies[0]:
+            return [text for text, _ in lines[labels[target[1]] : end + 1] if text]
+    raise AssertionError("there is no loop")
+
+
+@pytest.mark.parametrize("variant", HOPPER_MATMULS, ids=lambda v: v.name)
+def test_main_loop(variant, tmp_path):
+    loop = main_loop(disassemble(variant, tmp_path))
+    if variant.tokens <= 16:
+        assert len(loop) <= 3 * WEIGHTS_PER_THREAD_AND_STEP
+    # All the work is inside what was counted: the wait, the verbatim load and the release.
+    assert sum("LDS.128" in text for text in loop) == 4
+    assert sum("SYNCS" in text for text in loop) == 2
+    # A serialised wgmma has a wait of its own.
+    kinds = re.findall(r"WARPGROUP\.ARRIVE|HGMMA|WARPGROUP\.DEPBAR", "".join(loop))
+    assert kinds == ["WARPGROUP.ARRIVE", *["HGMMA"] * 4, "WARPGROUP.DEPBAR"]
+
+
+@pytest.mark.parametrize(
+    "variant", [*VARIANTS["hopper"], *VARIANTS["triton"]], ids=lambda v: v.name
+)
+def test_no_local_memory(variant, tmp_path):
+    assert compiler.binary(variant, "sm_90a").spill_bytes == 0
+    assert not [
+        text for text, _ in disassemble(variant, tmp_path) if re.search(r"\b(LDL|STL)\b", text)
+    ]
+
+
+@pytest.mark.parametrize("variant", HOPPER_MATMULS, ids=lambda v: v.name)
+def test_blocks_fit_an_sm(variant):
+    binary = compiler.binary(variant, "sm_90a")
+    assert variant.blocks_per_sm * (binary.shared_bytes + RESERVED_SHARED_BYTES) <= SM_SHARED_BYTES
+    assert variant.blocks_per_sm * binary.threads * binary.registers <= 1 << 16
+    assert variant.stages * 128 * 64 * 1.5 >= 48 << 10
+    # A warpgroup that asks for more registers than the others give back would wait for ever.
+    if counts := dict(re.findall(r"setmaxnreg\.(inc|dec)\S* (\d+)", binary.ptx)):
+        assert 2 * int(counts["inc"]) + int(counts["dec"]) <= 3 * binary.registers
+
+
+def test_a_serialised_wgmma_fails_the_build():
+    sources = nvrtc.read_sources()
+    sources["matmul.cu"] = sources["matmul.cu"].replace(
+        "grow_registers<232>", "grow_registers<168>"
+    )
+    with pytest.raises(UnweightError, match=r"\(C75"):
+        nvrtc.build(HOPPER_MATMULS[-1], sources)
+
+
+def test_compile_fills_a_cache_that_needs_no_compiler(cli, tmp_path, monkeypatch):
+    kernels = cli.json("compile", "--arch", "sm_90a", "-o", "out")["kernels"]
+    variants = [*VARIANTS["hopper"], *VARIANTS["triton"]]
+    assert [kernel["name"] for kernel in kernels] == [variant.name for variant in variants]
+    assert all(kernel["registers"] > 0 for kernel in kernels)
+    assert len(list(tmp_path.glob("out/*.ptx"))) == len(variants)
+    monkeypatch.setenv("UNWEIGHT_CACHE", "out")
+    monkeypatch.delattr(compiler, "build")
+    for variant in variants:
+        assert compiler.binary.__wrapped__(variant, "sm_90a").cubin.startswith(b"\x7fELF")
+    next(tmp_path.glob("out/decode.*.cubin")).write_bytes(b"damaged")
+    assert binaries.load("decode", "sm_90a", tmp_path / "out") is None
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_100", "sm_120"])
+def test_other_cards_get_the_very_ptx_that_is_tested(cli, arch, tmp_path):
+    assert "Registers" in cli("compile", "--arch", arch, "-o", "out").stdout
+    for variant in VARIANTS["triton"]:
+        binary = binaries.load(variant.name, arch, tmp_path / "out")
+        assert binary.ptx == compiler.binary(variant, "sm_90a").ptx
+        assert binary.shared_bytes <= 99 << 10
+
+
+def test_an_old_card_is_refused(cli):
+    assert "need sm_80" in cli.error("compile", "--arch", "sm_75", "-o", "out")
+
+
+def test_a_cache_that_cannot_be_written(monkeypatch, tmp_path):
+    (tmp_path / "file").write_bytes(b"")
+    monkeypatch.setenv("UNWEIGHT_CACHE", str(tmp_path / "file" / "cache"))
+    assert compiler.binary.__wrapped__(HOPPER_MATMULS[0], "sm_90a").registers > 0

@@ -1,0 +1,165 @@
+"""Stands in for the functions of `cuda.bindings.driver`, and runs launches in the executor.
+
+The bindings' own structures and enumerations stay in use. Where there is no driver, each call also
+goes to the real binding first, which checks the arguments' types before it finds no library.
+"""
+
+import ctypes
+import ctypes.util
+import random
+
+import numpy as np
+from cuda.bindings import driver as api
+
+from unweight.cuda import driver as launcher_driver
+
+from ptx import Fault
+from ptx.global_memory import SETTLED, GlobalMemory
+from ptx.machine import Grid
+from ptx.movement import TensorMap
+from ptx.parse import parse
+
+HAS_REAL_DRIVER = bool(ctypes.util.find_library("cuda"))
+MOST_SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
+CONTEXT = 0xC0DE
+
+
+class StandIn:
+    def __init__(self, monkeypatch, sms=3, capability=90):
+        self.sms, self.capability = sms, capability
+        self.memory, self.rng = GlobalMemory(), random.Random(0)
+        self.calls, self.launches = [], []
+        self.capture = 0
+        self._contexts, self._ptx, self._handles, self._shared_limits = [0], {}, [None], {}
+        for name in dir(self):
+            if name.startswith("cu"):
+                monkeypatch.setattr(api, name, self._wrap(name, getattr(api, name)))
+        # A cubin cannot be executed, so note the PTX that each was made from.
+        load = launcher_driver.Kernel.__init__
+
+        def load_and_note(kernel, device, binary, entry):
+            self._ptx[binary.cubin] = binary.ptx
+            load(kernel, device, binary, entry)
+
+        monkeypatch.setattr(launcher_driver.Kernel, "__init__", load_and_note)
+
+    def _wrap(self, name, real):
+        def call(*args):
+            if not HAS_REAL_DRIVER:
+                try:
+                    real(*args)
+                except RuntimeError as error:
+                    assert "libcuda" in str(error) or "not found" in str(error)
+            needs_context = name.startswith(("cuM", "cuF", "cuL", "cuT", "cuCtxSync"))
+            if needs_context and self._contexts[-1] != CONTEXT:
+                return api.CUresult.CUDA_ERROR_INVALID_CONTEXT, None
+            self.calls.append(name)
+            result = getattr(self, name)(*args)
+            results = result if type(result) is tuple else () if result is None else (result,)
+            return api.CUresult.CUDA_SUCCESS, *results
+
+        return call
+
+    def cuInit(self, flags):
+        pass
+
+    def cuDeviceGetCount(self):
+        return 1
+
+    def cuDeviceGet(self, ordinal):
+        return api.CUdevice(ordinal)
+
+    def cuDeviceGetName(self, size, device):
+        return b"PTX executor\0".ljust(size)
+
+    def cuDriverGetVersion(self):
+        return 13000
+
+    def cuDeviceGetAttribute(self, attribute, device):
+        answers = {"COUNT": self.sms, "MAJOR": self.capability // 10, "MINOR": self.capability % 10}
+        return answers[attribute.name.rpartition("_")[2]]
+
+    def cuDevicePrimaryCtxRetain(self, device):
+        return api.CUcontext(CONTEXT)
+
+    def cuCtxGetCurrent(self):
+        return api.CUcontext(self._contexts[-1])
+
+    def cuCtxPushCurrent(self, context):
+        self._contexts.append(int(context))
+
+    def cuCtxPopCurrent(self):
+        return api.CUcontext(self._contexts.pop())
+
+    def cuCtxSynchronize(self):
+        self.memory.end_kernel(started_early=False)
+
+    def cuStreamGetCaptureInfo(self, stream):
+        return api.CUstreamCaptureStatus(int(self.capture > 0)), api.cuuint64_t(self.capture), None
+
+    def cuMemAlloc(self, size):
+        backing = np.empty(size + 256, np.uint8)
+        address = backing.ctypes.data + -backing.ctypes.data % 256
+        self.memory.add(address, size, backing, is_written=False)
+        return api.CUdeviceptr(address)
+
+    def cuMemFree(self, address):
+        self.memory.regions = [r for r in self.memory.regions if r.address != address]
+
+    def _written_by_host(self, address, size):
+        region, _ = self.memory.find(np.array([address + size - 1]), 1)
+        region.state[address - region.address :][:size] = SETTLED
+        region.is_fresh = True
+
+    def cuMemcpyHtoD(self, to, source, size):
+        self._written_by_host(to, size)
+        ctypes.memmove(to, source, size)
+
+    def cuMemcpyDtoH(self, to, source, size):
+        ctypes.memmove(to, source, size)
+
+    def cuMemsetD8Async(self, to, value, size, stream):
+        self._written_by_host(to, size)
+        ctypes.memset(to, value, size)
+
+    def cuModuleLoadData(self, cubin):
+        self._handles.append(self._ptx[cubin])
+        return api.CUmodule(len(self._handles) - 1)
+
+    def cuModuleGetFunction(self, module, entry):
+        self._handles.append((self._handles[int(module)], entry.decode()))
+        return api.CUfunction(len(self._handles) - 1)
+
+    def cuFuncSetAttribute(self, function, attribute, value):
+        assert attribute.name.endswith("MAX_DYNAMIC_SHARED_SIZE_BYTES")
+        assert value <= MOST_SHARED_BYTES[self.capability]
+        self._shared_limits[int(function)] = value
+
+    def cuTensorMapEncodeTiled(self, dtype, rank, address, sizes, strides, box, steps, *modes):
+        interleave, swizzle, _, fill = modes
+        assert (dtype.name.rpartition("_")[2], rank, interleave, fill) == ("BFLOAT16", 2, 0, 0)
+        assert list(map(int, steps)) == [1, 1]
+        tensor = TensorMap(address, *map(int, (*sizes, *strides, *box)), (0, 32, 64, 128)[swizzle])
+        is_aligned = tensor.address % 16 == tensor.stride_bytes % 16 == tensor.box_columns % 8 == 0
+        fits = tensor.box_rows <= 256 and 2 * tensor.box_columns <= (tensor.swizzle_bytes or 512)
+        if not (is_aligned and fits and tensor.rows and tensor.columns):
+            raise Fault(f"the driver would refuse {tensor}")
+        encoded = api.CUtensorMap()
+        ctypes.memmove(encoded.getPtr(), tensor.pack(), 128)
+        return encoded
+
+    def cuLaunchKernelEx(self, config, function, pointers, extra):
+        program = parse(*self._handles[int(function)])
+        assert config.sharedMemBytes <= self._shared_limits.get(int(function), 48 << 10)
+        assert config.gridDimX > 0
+        addresses = (ctypes.c_void_p * len(program.parameters)).from_address(pointers)
+        parameters = [
+            ctypes.string_at(address, span.stop - span.start)
+            for address, span in zip(addresses, program.parameters.values(), strict=True)
+        ]
+        early = bool(config.numAttrs) and bool(
+            config.attrs[0].value.programmaticStreamSerializationAllowed
+        )
+        self.launches.append((self._handles[int(function)][1], int(config.hStream), early))
+        shape = config.gridDimX, config.blockDimX, config.sharedMemBytes
+        Grid(program, self.memory, parameters, *shape, early).run(self.rng)

@@ -1,0 +1,111 @@
+"""Runs a grid: blocks one after another, and each block's warps in a seeded random order."""
+
+import itertools
+
+import numpy as np
+
+from ptx import Fault, arithmetic, movement, synchronisation, tensor_cores
+from ptx.shared_memory import SharedMemory
+from ptx.warp import Warp
+
+HANDLERS = {
+    **arithmetic.HANDLERS,
+    **movement.HANDLERS,
+    **synchronisation.HANDLERS,
+    **tensor_cores.HANDLERS,
+}
+# These need every lane that has not exited.
+CONVERGENT = {
+    "bar",
+    "barrier",
+    "elect",
+    "ldmatrix",
+    "mma",
+    "setmaxnreg",
+    "shfl",
+    "stmatrix",
+    "wgmma",
+}
+MOST_INSTRUCTIONS = 5_000_000
+
+
+class Block:
+    def __init__(self, grid, number):
+        self.grid, self.number = grid, number
+        count = grid.threads // 32
+        self.shared = SharedMemory(grid.shared_base, grid.shared_bytes, count)
+        self.warps = [Warp(self, i, next(grid.serials)) for i in range(count)]
+        self.copies = []  # Bulk copies in flight, as functions that complete them.
+        self.at_barrier = []
+
+    def run(self, rng):
+        # A copy lands when nothing else can run, except in schedules that let some land sooner.
+        haste, burst = rng.choice([0, 0, 0.3]), rng.choice([3, 40, 2000])
+        executed = 0
+        while live := [warp for warp in self.warps if warp.places]:
+            rng.shuffle(live)
+            done = next(filter(None, (_run_warp(w, rng.randint(1, burst)) for w in live)), 0)
+            if self.copies and (not done or rng.random() < haste):
+                self.copies.pop(rng.randrange(len(self.copies)))()
+            elif not done:
+                program = self.grid.program.instructions
+                stuck = sorted({program[min(warp.places)].text for warp in live})
+                raise Fault(f"deadlock in block {self.number}, at: {'; '.join(stuck)}")
+            if (executed := executed + done) > MOST_INSTRUCTIONS:
+                raise Fault(f"block {self.number} does not end")
+        if self.copies:
+            raise Fault("a block ends with a bulk copy in flight")
+
+
+def _run_warp(warp, limit):
+    """Returns how many instructions ran. Diverged lanes run lowest address first, and so rejoin."""
+    for done in range(limit):
+        if not any(_step(warp, place) for place in sorted(warp.places)):
+            return done
+    return limit
+
+
+def _step(warp, place):
+    instruction, lanes = warp.block.grid.program.instructions[place], warp.places[place]
+    name = instruction.parts[0]
+    if name in CONVERGENT and len(warp.places) > 1:
+        return False
+    active = warp.guarded(lanes, instruction.guard)
+    if name in ("bra", "ret", "exit"):
+        del warp.places[place]
+        warp.go(place + 1, lanes & ~active)
+        if name == "bra":
+            warp.go(instruction.target, active)
+        return True
+    if active:
+        try:
+            if name not in HANDLERS:
+                raise Fault("unknown instruction")
+            warp.begin(instruction, active)
+            if HANDLERS[name](warp, instruction.parts, *instruction.operands) is False:
+                return False
+        except Fault as fault:
+            where = f"block {warp.block.number}, warp {warp.number}"
+            raise Fault(f"{fault} ({where}: {' '.join(instruction.text.split())[:120]})") from None
+    del warp.places[place]
+    warp.go(place + 1, lanes)
+    return True
+
+
+class Grid:
+    def __init__(self, program, memory, parameters, blocks, threads, shared_bytes, starts_early):
+        self.program, self.memory, self.starts_early = program, memory, starts_early
+        self.blocks, self.threads, self.shared_bytes = blocks, threads, shared_bytes
+        self.serials = itertools.count(1)
+        self.parameters = np.zeros(max(s.stop for s in program.parameters.values()), np.uint8)
+        for span, value in zip(program.parameters.values(), parameters, strict=True):
+            self.parameters[span] = np.frombuffer(value, np.uint8)
+        # Triton takes its shared memory to be aligned, as it is in practice. We must not.
+        is_triton = any("global_smem" in i.text for i in program.instructions)
+        self.shared_base = 0x400 if is_triton else 0x410
+
+    def run(self, rng):
+        with np.errstate(all="ignore"):
+            for number in rng.sample(range(self.blocks), self.blocks):
+                Block(self, number).run(rng)
+        self.memory.end_kernel(self.starts_early)
