@@ -49,8 +49,7 @@ class Layer(nn.Module):
         attended = F.scaled_dot_product_attention(q, cache[0], cache[1], enable_gqa=True)
         x = x + self.o(attended.flatten(1))
         normed = F.rms_norm(x, x.shape[-1:])
-        change: Tensor = self.down(F.silu(self.gate(normed)) * self.up(normed))
-        return x + change
+        return torch.add(x, self.down(F.silu(self.gate(normed)) * self.up(normed)))
 
 
 class Model(nn.Module):

@@ -6,6 +6,8 @@ from ptx import Fault
 from ptx.shared_memory import FENCED, SEEN, new_clock
 from ptx.warp import expect
 
+_DEFAULTS = ("shared", "shared::cta", "release", "acquire", "cta")
+
 
 def _block_barrier(warp, parts, *operands):
     expect(parts, "sync", "warp", "aligned")
@@ -30,20 +32,7 @@ def _block_barrier(warp, parts, *operands):
 
 
 def _mbarrier(warp, parts, *operands):
-    expect(
-        parts,
-        "shared",
-        "shared::cta",
-        "init",
-        "inval",
-        "arrive",
-        "expect_tx",
-        "try_wait",
-        "parity",
-        "release",
-        "acquire",
-        "cta",
-    )
+    expect(parts, "init", "inval", "arrive", "expect_tx", "try_wait", "parity", *_DEFAULTS)
     if parts[1] == "inval":
         return True
     if parts[1] == "init":
@@ -58,7 +47,7 @@ def _mbarrier(warp, parts, *operands):
         for expected_bytes in warp.each(rest[0] if rest else 0):
             barrier.arrive(warp, expected_bytes)
         return True
-    if parts[1:3] != ("try_wait", "parity", "release", "acquire", "cta"):
+    if parts[1:3] != ("try_wait", "parity"):
         raise Fault("unknown instruction")
     # The manual lets try_wait block. Doing so makes a deadlock plain to see.
     (parity,) = set(warp.each(rest[0]))
