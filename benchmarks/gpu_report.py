@@ -18,21 +18,21 @@ from typing import Any
 import click
 
 ROOT = Path(__file__).parents[1]
-PYTHON = sys.executable
+PYTHON = [sys.executable, "-P"]  # The installed package, and not the checkout's bare source.
 
 
 def steps(backend: str) -> dict[str, tuple[int, list[str]]]:
     """Each step's limit in seconds, and its command."""
     sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
-    selfcheck = [PYTHON, "-m", "unweight.cuda.selfcheck", "0", backend]
+    selfcheck = [*PYTHON, "-m", "unweight.cuda.selfcheck", "0", backend]
     return {
-        "tests": (130, [PYTHON, "-m", "pytest", "-q", "-m", "gpu", "tests/cuda"]),
+        "tests": (130, [*PYTHON, "-m", "pytest", "-q", "-m", "gpu", "tests/cuda"]),
         **{
             tool: (30, [sanitizer, "--tool", tool, "--error-exitcode", "1", *selfcheck])
             for tool in ("memcheck", "racecheck", "synccheck")
         },
-        "layers": (150, [PYTHON, "benchmarks/gpu_layers.py"]),
-        "model": (130, [PYTHON, "benchmarks/gpu_model.py"]),
+        "layers": (150, [*PYTHON, "benchmarks/gpu_layers.py"]),
+        "model": (130, [*PYTHON, "benchmarks/gpu_model.py"]),
     }
 
 
@@ -72,7 +72,7 @@ def run(seconds: int, command: list[str]) -> dict[str, Any]:
 @click.command(help=__doc__)
 @click.option("-o", "--output", type=click.Path(path_type=Path), default="gpu-report.json")
 def main(output: Path) -> None:
-    doctor = run(90, [PYTHON, "-m", "unweight", "doctor", "--json"])
+    doctor = run(90, [*PYTHON, "-m", "unweight", "doctor", "--json"])
     found = doctor["results"][0] if doctor["results"] else {}
     if found.get("no_gpu"):
         raise click.ClickException(found["no_gpu"])

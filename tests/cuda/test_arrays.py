@@ -59,7 +59,7 @@ def test_bad_arrays(array, changes, message):
 
 def test_it_needs_no_torch():
     script = "import sys, unweight; unweight.DeviceMatrix; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+    assert subprocess.run([sys.executable, "-P", "-c", script]).returncode == 0
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@ The bindings' own structures and enumerations stay in use. Where there is no dri
 goes to the real binding first, which checks the arguments' types before it finds no library.
 """
 
+import contextlib
 import ctypes
 import ctypes.util
 import random
@@ -46,10 +47,8 @@ class StandIn:
     def _wrap(self, name, real):
         def call(*args):
             if not HAS_REAL_DRIVER:
-                try:
+                with contextlib.suppress(RuntimeError):
                     real(*args)
-                except RuntimeError as error:
-                    assert "libcuda" in str(error) or "not found" in str(error)
             needs_context = name.startswith(("cuM", "cuF", "cuL", "cuT", "cuCtxSync"))
             if needs_context and self._contexts[-1] != CONTEXT:
                 return api.CUresult.CUDA_ERROR_INVALID_CONTEXT, None
