@@ -5,6 +5,11 @@ import triton.language as tl
 
 
 @triton.jit
+def _negated(values):
+    return (values.to(tl.uint16, bitcast=True) ^ 0x8000).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
 def plain_matmul(
     a, b, out, depth, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, NEGATE: tl.constexpr
 ):
@@ -14,7 +19,7 @@ def plain_matmul(
     for first in range(0, depth, K):
         left = tl.load(a + m * depth + first + k[None, :])
         right = tl.load(b + n * depth + first + k[:, None])
-        sums = tl.dot(-left if NEGATE else left, right, sums)
+        sums = tl.dot(_negated(left) if NEGATE else left, right, sums)
     tl.store(out + m * N + n, sums)
 
 
@@ -26,5 +31,5 @@ def tensor_map_matmul(
     sums = tl.zeros((M, N), tl.float32)
     for first in range(0, depth, K):
         left = a.load([0, first])
-        sums = tl.dot(-left if NEGATE else left, b.load([0, first]).T, sums)
+        sums = tl.dot(_negated(left) if NEGATE else left, b.load([0, first]).T, sums)
     tl.store(out + tl.arange(0, M)[:, None] * N + tl.arange(0, N)[None, :], sums)

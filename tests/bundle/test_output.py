@@ -45,6 +45,12 @@ def test_force_never_destroys_other_files(cli, bundle, model, tmp_path):
         assert read_folder(tmp_path) == before
 
 
+def test_force_never_replaces_a_part_of_the_model(cli, model):
+    write_folder(model / "part", {"config.json": b"precious"})
+    assert "holds the input" in cli.error("compress", model, "-o", model / "part", "--force")
+    assert read_folder(model / "part") == {"config.json": b"precious"}
+
+
 def test_a_failure_keeps_the_old_output_and_leaves_nothing(cli, bundle, tmp_path):
     cli("decompress", bundle, "-o", "restored")
     flip_bit(bundle / "unweight-00001.safetensors", 500_000)
@@ -67,10 +73,10 @@ def test_running_out_of_room(model, tmp_path):
 
 
 def test_a_second_writer_is_refused(model, tmp_path):
-    with output.staged_folder(tmp_path / "out", model, [], False) as folder:
+    with output.staged_folder(tmp_path / "out", [model], [], False) as folder:
         (folder / "first").write_bytes(b"1")
         with pytest.raises(UnweightError, match="another process is writing it"):
-            output.staged_folder(tmp_path / "out", model, [], False).__enter__()
+            output.staged_folder(tmp_path / "out", [model], [], False).__enter__()
     assert read_folder(tmp_path / "out") == {"first": b"1"}
 
 

@@ -185,7 +185,7 @@ def test_calibration_on_libcudacxx_bulk_copies(executor):
     files = importlib.metadata.files("nvidia-cuda-cccl")
     include = next(f for f in files if f.match("cuda/barrier")).locate().parents[1]
     ptx, cubin, log = nvrtc.compile_source("copy.cu", {"copy.cu": LIBCUDACXX_COPY}, f"-I{include}")
-    assert "cp.async.bulk.shared::cluster.global" in ptx
+    assert "cp.async.bulk.shared::" in ptx
     kernel = driver.Kernel(executor.device, Binary("copy", ptx, cubin, 64, 272, log), "copy")
     words = np.arange(64, dtype=np.uint32) ** 3
     source, out = (

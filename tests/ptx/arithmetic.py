@@ -36,12 +36,6 @@ def _divide(a, b):
     return (a - np.fmod(a, b)) // b
 
 
-def _negate(warp, parts, out, a):
-    expect(parts)
-    value, signs = warp.get(a, parts[-1]), {"bf16": 0x8000, "bf16x2": 0x80008000}.get(parts[-1])
-    warp.set(out, value ^ signs if signs else -value)
-
-
 def _multiply(warp, parts, out, a, b, addend=0):
     expect(parts, "lo", "hi", "wide")
     kind = parts[-1]
@@ -175,7 +169,7 @@ HANDLERS = {
     "popc": _plain(np.bitwise_count),
     "prmt": _plain(_permute),
     "lop3": _plain(_logic),
-    "neg": _negate,
+    "neg": _plain(operator.neg),
     "mul": _multiply,
     "mad": _multiply,
     "shl": _shift,

@@ -112,12 +112,11 @@ def _walk(
             yield name
         elif not stat.S_ISDIR(mode):
             omitted[name] = "not a regular file"
-        elif path.resolve() == output:
-            continue
         elif path.resolve() in above:
             omitted[name] = "a link to a folder above it"
         elif is_bundle(path):
-            omitted[name] = "another bundle"
+            if path.resolve() != output:
+                omitted[name] = "another bundle"
         else:
             yield from _walk(path, name + "/", omitted, output, above)
 

@@ -37,7 +37,7 @@ def compress(
     if not any(preset.encodings(segment) for file in files for segment in file.segments):
         logger.warning(f"{checkpoint.location.path}: no tensor is named like an MLP matrix")
     loose = [file.name for file in files if _kind(file) == "loose"]
-    with staged_folder(target, checkpoint.location.path, loose, force) as folder:
+    with staged_folder(target, [file.path for file in files], loose, force) as folder:
         advance = progress("Compressing", sum(file.size for file in files))
         with closing(ContainerWriter(folder)) as containers:
             stored = [_store(file, folder, containers, preset, advance) for file in files]

@@ -17,15 +17,16 @@ from unweight.errors import UnweightError
 
 @contextmanager
 def staged_folder(
-    target: Path, source: Path, names: Collection[str], force: bool
+    target: Path, sources: Iterable[Path], names: Collection[str], force: bool
 ) -> Iterator[Path]:
     """Yield an empty folder that becomes `target` if the block succeeds, and vanishes if not.
 
-    `names` are the files to be written, and `source` is what they are made from.
+    `names` are the files to be written, and `sources` what they are made from.
     """
     final = Path(os.path.realpath(target))
-    if Path(os.path.realpath(source)).is_relative_to(final):
-        raise UnweightError(f"{target}: is or holds the input, {source}; choose another output")
+    for source in sources:
+        if any(Path(os.path.realpath(p)).is_relative_to(final) for p in (source, source.parent)):
+            raise UnweightError(f"{target}: is or holds the input, {source}; choose another output")
     staging = final.with_name(f".{final.name}{roles.STAGING_SUFFIX}")
     new, old = staging / "new", staging / "old"
     try:

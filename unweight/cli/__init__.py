@@ -1,5 +1,8 @@
 """The `unweight` command. Commands parse, call and print, and import what is heavy when run."""
 
+import os
+import sys
+
 import click
 
 from unweight.cli import bundles, gpus, running
@@ -12,6 +15,8 @@ def main() -> None:
 
     Exit status: 0 for success, 1 for a failed check or bad input, 2 for wrong usage.
     """
+    if not sys.stderr.isatty():  # The Hub's client would draw its bars into a log.
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 for command in (

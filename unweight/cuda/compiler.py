@@ -11,8 +11,8 @@ from unweight.cuda.variants import (
     HOPPER_ARCH,
     HOPPER_DECODE,
     VARIANTS,
+    Helper,
     HopperVariant,
-    TritonVariant,
     Variant,
 )
 from unweight.errors import UnweightError
@@ -33,11 +33,11 @@ def backends_for(arch: str) -> tuple[str, ...]:
 
 
 def build(variant: Variant, arch: str) -> Binary:
-    if isinstance(variant, HopperVariant):
-        return nvrtc.build(variant)
-    if not isinstance(variant, TritonVariant) and variant == HOPPER_DECODE:
-        return nvrtc.build(variant)
-    return triton_build.build(variant, arch)
+    match variant:
+        case HopperVariant() | Helper(HOPPER_DECODE.name):
+            return nvrtc.build(variant)
+        case _:
+            return triton_build.build(variant, arch)
 
 
 @functools.cache

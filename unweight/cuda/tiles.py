@@ -8,13 +8,12 @@ from numpy.typing import NDArray
 
 from unweight import _native
 from unweight.codec import palette
-from unweight.codec.layout import Bytes, reserve
+from unweight.codec.layout import SLAB_ROWS, Bytes, reserve
 from unweight.codec.workers import thread_count
 
 TILE_ROWS = 128
 TILE_COLUMNS = 64
-TILE_WARPS = 8
-SLAB_ROWS = TILE_ROWS // TILE_WARPS
+TILE_WARPS = TILE_ROWS // SLAB_ROWS
 # Bulk copies take rows of activations that start on 16 bytes, and outputs are stored in pairs.
 INPUT_ALIGNMENT = 8
 OUTPUT_ALIGNMENT = 2
