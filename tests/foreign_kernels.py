@@ -10,6 +10,12 @@ def _negated(values):
 
 
 @triton.jit
+def _awaited(sums):
+    """Any use makes Triton wait. Without one, 3.6 rewrites the operands of a wgmma in flight."""
+    return tl.maximum(sums, -1e30)
+
+
+@triton.jit
 def plain_matmul(
     a, b, out, depth, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, NEGATE: tl.constexpr
 ):
@@ -20,6 +26,7 @@ def plain_matmul(
         left = tl.load(a + m * depth + first + k[None, :])
         right = tl.load(b + n * depth + first + k[:, None])
         sums = tl.dot(_negated(left) if NEGATE else left, right, sums)
+        sums = _awaited(sums) if NEGATE else sums
     tl.store(out + m * N + n, sums)
 
 
@@ -32,4 +39,5 @@ def tensor_map_matmul(
     for first in range(0, depth, K):
         left = a.load([0, first])
         sums = tl.dot(_negated(left) if NEGATE else left, b.load([0, first]).T, sums)
+        sums = _awaited(sums) if NEGATE else sums
     tl.store(out + tl.arange(0, M)[:, None] * N + tl.arange(0, N)[None, :], sums)

@@ -33,7 +33,7 @@ def make(cli, tmp_path):
     def make(kind="llama", *options, dtype=torch.bfloat16, shard="1GB", **changes):
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(kind, **SIZES | changes)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+        model = transformers.AutoModelForCausalLM.from_config(config).to(dtype)
         model.generation_config.repetition_penalty = 1.25
         model.save_pretrained(tmp_path / "source", max_shard_size=shard)
         cli("compress", "source", "-o", "bundle", *options)
