@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 
 import unweight
 from unweight import _native
@@ -147,6 +148,12 @@ def test_gradients_reach_input_and_bias(pair):
         module.float()(x).square().sum().backward()
         grads.append((x.grad, module.bias.grad))
     torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
+
+
+def test_a_bias_that_is_not_a_parameter_is_still_added(pair):
+    for module in pair:
+        prune.l1_unstructured(module, "bias", amount=0.5)
+    assert_near(pair[1], pair[0], normal(3, 200))
 
 
 def test_autocast(pair):

@@ -94,7 +94,9 @@ class Linear(_Compressed, nn.Linear):  # type: ignore[override]
     def forward(self, input: Tensor) -> Tensor:
         # Attribute look-ups on a module fall through to a slow __getattr__; its tables do not.
         packed: Any = self._modules["packed"]
-        payload, bias = packed._buffers["payload"], self._parameters.get("bias")
+        payload, parameters = packed._buffers["payload"], self._parameters
+        # Pruning and parametrizations move the bias out of the table.
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
         if torch._C._is_any_autocast_enabled():
             input = _autocast(input)
         return ops.linear(payload, packed.rows, packed.columns, input, bias, self.exact)
