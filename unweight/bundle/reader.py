@@ -127,7 +127,7 @@ class Bundle:
         for piece in self._pieces(blob, label):
             jobs.append((piece, out[start : start + piece.chunk.source_bytes]))
             start += piece.chunk.source_bytes
-        list(ordered_map(lambda job: job[0].decode(job[1]), jobs, self._threads_for(len(jobs))))
+        list(ordered_map(lambda job: job[0].decode(job[1]), jobs, self.threads))
         return out
 
     def read_payload(self, blob: int, label: str, columns: int) -> Bytes:
@@ -158,7 +158,7 @@ class Bundle:
             return palette.encode_rows(dense, columns, buffer[limit:]), buffer
 
         jobs = ((piece, take_buffer()) for piece in pieces)
-        for chunk, buffer in ordered_map(recode, jobs, self._threads_for(len(pieces))):
+        for chunk, buffer in ordered_map(recode, jobs, self.threads):
             yield chunk
             self._spare_buffers.append(buffer)
 
@@ -173,11 +173,8 @@ class Bundle:
                 if _native.palette_columns(stored, piece.chunk.source_bytes) != columns:
                     raise _native.FormatError("has the wrong number of columns")
 
-        list(ordered_map(check, pieces, self._threads_for(len(pieces))))
+        list(ordered_map(check, pieces, self.threads))
         return payload
-
-    def _threads_for(self, chunks: int) -> int | None:
-        return 1 if chunks == 1 else self.threads
 
     def _pieces(self, blob: int, label: str) -> list[Piece]:
         number, chunks = self.manifest.blobs[blob]

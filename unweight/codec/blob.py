@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from unweight._native import FormatError
 from unweight.codec.chunks import Chunk, checksum, encode_chunk
-from unweight.codec.layout import CHUNK_BYTES, Layout
+from unweight.codec.layout import CHUNK_BYTES, Layout, ceil_div
 from unweight.codec.workers import ordered_map
 from unweight.errors import CorruptBundle, UnweightError
 
@@ -77,7 +77,7 @@ def _read_header(blob: memoryview) -> tuple[tuple[int, ...], list[Chunk], int]:
     shape = struct.unpack_from(f"<{dimensions}Q", blob, _PREFIX.size)
     source_bytes = 2 * math.prod(shape)
     start = _PREFIX.size + 8 * dimensions
-    end = start + _ENTRY.size * -(-source_bytes // CHUNK_BYTES)
+    end = start + _ENTRY.size * ceil_div(source_bytes, CHUNK_BYTES)
     if end > len(blob) or struct.unpack_from("<Q", blob, end)[0] != checksum(bytes(blob[:end])):
         raise FormatError("has a header that is cut short or fails its checksum")
     chunks = []

@@ -72,5 +72,13 @@ def reserve(size: int) -> Bytes:
     return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
 
 
+def ceil_div(count: int, unit: int) -> int:
+    return -(-count // unit)
+
+
+def padded(count: int, unit: int) -> int:
+    return ceil_div(count, unit) * unit
+
+
 def aligned(size: int) -> int:
-    return size + -size % CHUNK_ALIGNMENT
+    return padded(size, CHUNK_ALIGNMENT)

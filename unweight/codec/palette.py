@@ -43,7 +43,7 @@ def pack(bits: NDArray[np.uint16], threads: int | None = None) -> Bytes:
         rows = bits[span.start // (2 * columns) : span.stop // (2 * columns)]
         return encode_rows(rows.ravel().view(np.uint8), columns)
 
-    chunks = ordered_map(encode_span, spans, threads if len(spans) > 1 else 1)
+    chunks = ordered_map(encode_span, spans, threads)
     return join_payload(chunks, [span.stop - span.start for span in spans], columns)
 
 

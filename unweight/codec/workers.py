@@ -1,5 +1,6 @@
 """Spreads chunks over threads. The native codec, hashing and file reads all release the GIL."""
 
+import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -26,8 +27,10 @@ def ordered_map(
     work: Callable[[Item], Result], items: Iterable[Item], threads: int | None
 ) -> Iterator[Result]:
     """Like `map`, but on threads, and never more than a few items ahead of the consumer."""
-    count = thread_count(threads)
-    if count == 1:
+    count, rest = thread_count(threads), iter(items)
+    first_two = list(itertools.islice(rest, 2))
+    items = itertools.chain(first_two, rest)
+    if count == 1 or len(first_two) < 2:  # Most tensors that are not matrices are one chunk.
         yield from map(work, items)
         return
     pending: deque[Future[Result]] = deque()

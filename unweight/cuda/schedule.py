@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from unweight._native import TILE_BYTES
-from unweight.cuda.tiles import TILE_COLUMNS, TILE_ROWS, ceil_div, offsets
+from unweight.codec.layout import ceil_div
+from unweight.cuda.tiles import TILE_COLUMNS, TILE_ROWS, offsets
 from unweight.cuda.variants import HOPPER_MATMULS, HopperVariant
 
-# What one SM of an H100 does in a cycle, from published peak rates. None of it was measured here.
+# What one SM of an H100 does in a cycle. None of it was measured: the tensor cores' rate and HBM's
+# follow from the published peaks, and the L2's is assumed.
 FLOPS_PER_CYCLE = 4096
 L2_BYTES_PER_CYCLE = 40
 HBM_BYTES_PER_CYCLE = 13

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from unweight import _native
 from unweight.codec import palette
-from unweight.codec.layout import SLAB_ROWS, Bytes, reserve
+from unweight.codec.layout import SLAB_ROWS, Bytes, padded, reserve
 from unweight.codec.workers import thread_count
 
 TILE_ROWS = 128
@@ -72,14 +72,6 @@ class Product(NamedTuple):
     out: int
     # False if the kernel before this one may have written the weights.
     weights_are_settled: bool = False
-
-
-def padded(count: int, unit: int) -> int:
-    return count + -count % unit
-
-
-def ceil_div(count: int, unit: int) -> int:
-    return -(-count // unit)
 
 
 def pack_tiles(payload: Bytes, rows: int, columns: int, threads: int | None = None) -> Bytes:

@@ -2,9 +2,9 @@
 
 import struct
 
-from unweight.codec.layout import SLAB_ROWS
+from unweight.codec.layout import SLAB_ROWS, ceil_div
 from unweight.cuda import compiler, driver
-from unweight.cuda.tiles import INPUT_ALIGNMENT, Product, TiledMatrix, ceil_div, offsets
+from unweight.cuda.tiles import INPUT_ALIGNMENT, Product, TiledMatrix, offsets
 from unweight.cuda.variants import (
     TRITON_DECODE,
     TRITON_DECODE_STEPS,

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from unweight import _native
-from unweight.cuda.tiles import TILE_COLUMNS, TILE_ROWS, padded
+from unweight.codec.layout import padded
+from unweight.cuda.tiles import TILE_COLUMNS, TILE_ROWS
 
 HOPPER_ARCH = "sm_90a"
 

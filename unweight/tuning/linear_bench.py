@@ -29,13 +29,13 @@ def bench_linear(
     dense.weight.copy_(torch.randn(rows, columns) * 0.02)
     ours = Linear.from_linear(dense)
     packed_bytes = ours.packed.payload.nbytes
-    layers = {"unweight": ours, "bf16": dense, "fp32": copy.deepcopy(dense).float()}
+    wide = copy.deepcopy(dense).float()
     # Copies take turns, so that none is still in the cache when its turn comes again.
     count = min(1 + COLD_BYTES // packed_bytes, 4096)
     pools: dict[str, list[nn.Linear]] = {
         "unweight": [Linear.from_linear(dense) for _ in range(count)],
         "bf16": [copy.deepcopy(dense) for _ in range(1 + count * 3 // 4)],
-        "fp32": [copy.deepcopy(layers["fp32"]) for _ in range(1 + count * 3 // 8)],
+        "fp32": [copy.deepcopy(wide) for _ in range(1 + count * 3 // 8)],
     }
     turns = {name: itertools.cycle(pool) for name, pool in pools.items()}
     read_memory = memory_reader(threads)
@@ -57,7 +57,7 @@ def bench_linear(
         rivals = {name: rival(name, given, calls) for name, given in inputs.items()}
         seconds = median_seconds({**rivals, "memory": read_memory}, 11 if tokens <= 64 else 5)
         ceiling = COLD_BYTES / seconds.pop("memory")
-        expected = layers["fp32"](x.float())
+        expected = wide(x.float())
         results.append(
             {
                 "tokens": tokens,

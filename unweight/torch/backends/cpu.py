@@ -8,6 +8,7 @@ from torch import Tensor
 
 from unweight import _native
 from unweight.codec import palette
+from unweight.codec.layout import padded
 
 PAYLOAD_DTYPE = torch.uint8
 
@@ -17,16 +18,15 @@ MOST_FUSED_TOKENS_BESIDE_BF16_KERNELS = 8
 PANEL_BYTES_PER_THREAD = 1 << 20
 
 
-def _borrow_torch_threads() -> bool:
+def _borrow_torch_threads() -> None:
     """Run our kernels on torch's OpenMP pool. Without one, they start threads of their own."""
     # A look-up through torch's extension module searches the libraries that it depends on.
     parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
     if parallel is not None:
         _native.borrow_openmp(ctypes.cast(parallel, ctypes.c_void_p).value or 0)
-    return parallel is not None
 
 
-SHARES_TORCH_THREADS = _borrow_torch_threads()
+_borrow_torch_threads()
 
 
 def pack(weight: Tensor) -> Tensor:
@@ -94,7 +94,7 @@ def _multiply_with_torch(payload: Tensor, rows: int, x: Tensor, bias: Tensor | N
     flat = x.reshape(-1, columns)
     # Each panel reads all the activations again, so it is at least as large as they are.
     panel_rows = max(PANEL_BYTES_PER_THREAD * torch.get_num_threads() // (2 * columns), len(flat))
-    panel_rows = min(rows, panel_rows + -panel_rows % 64)
+    panel_rows = min(rows, padded(panel_rows, 64))
     scratch, out = x.new_empty((panel_rows, columns)), x.new_empty((len(flat), rows))
     for first in range(0, rows, panel_rows):
         panel = _decode_rows(payload, rows, first, scratch[: rows - first])
