@@ -1,7 +1,8 @@
-"""Times the fused GPU matmul against cuBLAS, summed over the matrices of one Llama layer.
+"""Times the four GPU pipelines against cuBLAS, summed over the matrices of one Llama layer.
 
-On Hopper the same kernel also runs on uncompressed tiles. That control tells the cost of rebuilding
-from the cost of our matmul. It prints one JSON object for each model and number of tokens.
+The Huffman decoder runs in line here, on all SMs. On Hopper the matmul also runs on uncompressed
+tiles: that control tells the cost of rebuilding from the cost of our matmul. It prints one JSON
+object for each model and number of tokens.
 """
 
 import json
@@ -14,9 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unweight.cuda.hopper import Hopper
-from unweight.cuda.schedule import choose
 from unweight.cuda.tiles import Product, TiledMatrix, dense_tiles
 from unweight.cuda.variants import HOPPER_MATMULS
+from unweight.plans import RESIDENT_FORMS, Choice
+from unweight.torch import ops
 from unweight.torch.backends import cuda
 from unweight.torch.matrix import PackedMatrix
 from unweight.tuning.graphs import graph_seconds
@@ -24,6 +26,7 @@ from unweight.tuning.graphs import graph_seconds
 # The hidden size, the size of the keys and that of the MLP.
 MODELS = {"Llama 8B": (4096, 1024, 14336), "Llama 70B": (8192, 1024, 28672)}
 TOKENS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
+PIPELINES = ("direct", "transcode", "exponent", "full")
 ROTATED_BYTES = 400 << 20  # Several times any L2.
 
 
@@ -39,29 +42,31 @@ class Rivals:
         self.rows, self.columns = rows, columns
         self.launcher, _ = cuda.launcher_and_stream(device)
         dense = (0.02 * torch.randn(rows, columns, device=device)).bfloat16()
-        forms = {"cublas": dense, "fused": PackedMatrix.from_dense(dense).payload}
+        palette, huffman = (
+            PackedMatrix.from_dense(dense, r).to(device).payload for r in RESIDENT_FORMS
+        )
+        forms = {"cublas": dense, "direct": palette, "transcode": huffman, "full": huffman}
         if self.launcher.name == "hopper":
-            controls = tuple(variant._replace(compressed=False) for variant in HOPPER_MATMULS)
+            forms["exponent"] = huffman
+            controls = tuple(variant._replace(tile="dense") for variant in HOPPER_MATMULS)
             self.control = Hopper(self.launcher.device, controls)
             tiles = dense_tiles(dense.cpu().view(torch.uint16).numpy())
             forms["control"] = torch.from_numpy(tiles).to(device)
-        self.count = 1 + ROTATED_BYTES // forms["fused"].nbytes
-        self.copies = {name: [f.clone() for _ in range(self.count)] for name, f in forms.items()}
+        self.count = 1 + ROTATED_BYTES // forms["direct"].nbytes
+        pools = {form: [form.clone() for _ in range(self.count)] for form in set(forms.values())}
+        self.copies = {name: pools[form] for name, form in forms.items()}
         self._is_settled = False
 
     def multiply(self, name: str, weights: Tensor, x: Tensor) -> Tensor:
         if name == "cublas":
             return F.linear(x, weights)
-        # Both go straight to a launcher, so that the fused kernel runs at every number of tokens.
-        launcher, stream = cuda.launcher_and_stream(x.device)
-        choice = None
-        if name == "control":
-            variant, schedule = choose(self.rows, self.columns, len(x), launcher.device.sms)
-            launcher, choice = self.control, (variant._replace(compressed=False), schedule)
-        matrix = TiledMatrix(weights.data_ptr(), self.rows, self.columns)
+        if name in PIPELINES:
+            return ops.linear(weights, self.rows, self.columns, x, None, Choice(name))
+        launcher, (_, stream) = self.control, cuda.launcher_and_stream(x.device)
+        matrix = TiledMatrix(weights.data_ptr(), self.rows, self.columns, tile="dense")
         out = x.new_empty((len(x), self.rows))
         product = Product(matrix, x.data_ptr(), len(x), 0, out.data_ptr(), self._is_settled)
-        launcher.multiply(product, stream, cuda.Workspace(launcher, x, stream), choice)
+        launcher.multiply(product, stream, cuda.Workspace(launcher, x, stream))
         return out
 
     def measure(self, x: Tensor) -> tuple[dict[str, float], float]:
@@ -89,7 +94,7 @@ def bench_layer(
 ) -> Iterator[dict[str, Any]]:
     shapes = layer_shapes(*sizes)
     rivals = {shape: Rivals(*shape, device) for shape in shapes}
-    packed_bytes = sum(n * rivals[shape].copies["fused"][0].nbytes for shape, n in shapes.items())
+    packed_bytes = sum(n * rivals[shape].copies["direct"][0].nbytes for shape, n in shapes.items())
     for tokens in token_counts:
         totals: dict[str, float] = {}
         matrices, errors = {}, []
@@ -103,7 +108,7 @@ def bench_layer(
             "tokens": tokens,
             "backend": rival.launcher.name,
             "times_cublas": {name: totals["cublas"] / taken for name, taken in totals.items()},
-            "fused_gb_per_second": packed_bytes / totals["fused"] / 1e9,
+            "direct_gb_per_second": packed_bytes / totals["direct"] / 1e9,
             "relative_error": max(errors),
             "microseconds": matrices,
         }

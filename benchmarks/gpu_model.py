@@ -1,11 +1,13 @@
 """Times one decode step of a Llama-8B-shaped model, dense and compressed, under CUDA graphs.
 
 The weights are random, so it needs no download. It prints one JSON object for each batch size.
+With the argument `tune` it runs the tuner on four such layers instead, and prints the plan.
 """
 
 import copy
 import itertools
 import json
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -17,6 +19,7 @@ from torch import Tensor, nn
 
 from unweight.torch.convert import compress_model
 from unweight.tuning.graphs import graph_seconds
+from unweight.tuning.tuner import tune
 
 
 class Sizes(NamedTuple):
@@ -36,20 +39,26 @@ class Layer(nn.Module):
         super().__init__()
         hidden, self.head_size = sizes.hidden, sizes.hidden // sizes.heads
         linear = partial(nn.Linear, bias=False, dtype=torch.bfloat16)
-        self.q, self.o = (linear(hidden, hidden) for _ in range(2))
-        self.k, self.v = (linear(hidden, sizes.key_heads * self.head_size) for _ in range(2))
-        self.gate, self.up = (linear(hidden, sizes.mlp) for _ in range(2))
-        self.down = linear(sizes.mlp, hidden)
+        self.q_proj = linear(hidden, hidden)
+        self.k_proj, self.v_proj = (
+            linear(hidden, sizes.key_heads * self.head_size) for _ in range(2)
+        )
+        self.o_proj = linear(hidden, hidden)
+        self.gate_proj, self.up_proj = (linear(hidden, sizes.mlp) for _ in range(2))
+        self.down_proj = linear(sizes.mlp, hidden)
 
     def forward(self, x: Tensor, cache: Tensor, turn: Tensor) -> Tensor:
         normed = F.rms_norm(x, x.shape[-1:])
-        q, k, v = (p(normed).view(len(x), -1, 1, self.head_size) for p in (self.q, self.k, self.v))
+        q, k, v = (
+            p(normed).view(len(x), -1, 1, self.head_size)
+            for p in (self.q_proj, self.k_proj, self.v_proj)
+        )
         q, k = (t * turn[0] + t.roll(self.head_size // 2, -1) * turn[1] for t in (q, k))
         cache[0, :, :, -1:], cache[1, :, :, -1:] = k, v
         attended = F.scaled_dot_product_attention(q, cache[0], cache[1], enable_gqa=True)
-        x = x + self.o(attended.flatten(1))
+        x = x + self.o_proj(attended.flatten(1))
         normed = F.rms_norm(x, x.shape[-1:])
-        return torch.add(x, self.down(F.silu(self.gate(normed)) * self.up(normed)))
+        return torch.add(x, self.down_proj(F.silu(self.gate_proj(normed)) * self.up_proj(normed)))
 
 
 class Model(nn.Module):
@@ -73,6 +82,21 @@ def weight_bytes(model: nn.Module) -> int:
     return sum(tensor.nbytes for tensor in itertools.chain(model.parameters(), model.buffers()))
 
 
+def step_inputs(sizes: Sizes, batch: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    head_size = sizes.hidden // sizes.heads
+    noise = partial(torch.randn, dtype=torch.bfloat16, device=device)
+    tokens = torch.randint(sizes.vocabulary, (batch,), device=device)
+    caches = noise(sizes.layers, 2, batch, sizes.key_heads, sizes.context, head_size)
+    return tokens, caches, noise(2, head_size).tanh()
+
+
+def compressed(dense: Model, device: torch.device, hard_every: int = 0) -> Model:
+    model = copy.deepcopy(dense)
+    for layer in model.layers[::-hard_every] if hard_every else ():
+        compress_model(layer, "huffman")
+    return compress_model(model).to(device)
+
+
 @torch.no_grad()
 def bench_model(
     sizes: Sizes, batch_sizes: Sequence[int], device: torch.device
@@ -80,25 +104,41 @@ def bench_model(
     with device:
         models = {"dense": Model(sizes)}
     start = time.perf_counter()
-    models["unweight"] = compress_model(copy.deepcopy(models["dense"]))
+    models["all easy"] = compressed(models["dense"], device)
     packing_seconds = time.perf_counter() - start
-    head_size = sizes.hidden // sizes.heads
-    noise = partial(torch.randn, dtype=torch.bfloat16, device=device)
+    models["every other layer hard"] = compressed(models["dense"], device, hard_every=2)
     for batch in batch_sizes:
-        tokens = torch.randint(sizes.vocabulary, (batch,), device=device)
-        caches = noise(sizes.layers, 2, batch, sizes.key_heads, sizes.context, head_size)
-        inputs = tokens, caches, noise(2, head_size).tanh()
-        dense, ours = (model(*inputs).float() for model in models.values())
+        inputs = step_inputs(sizes, batch, device)
+        dense, *ours = (model(*inputs).float() for model in models.values())
         seconds = graph_seconds({name: partial(model, *inputs) for name, model in models.items()})
         yield {
             "batch": batch,
             "tokens_per_second": {name: batch / taken for name, taken in seconds.items()},
             "weight_bytes": {name: weight_bytes(model) for name, model in models.items()},
-            "logits_relative_difference": float((ours - dense).norm() / dense.norm()),
+            "logits_relative_difference": max(
+                float((o - dense).norm() / dense.norm()) for o in ours
+            ),
             "packing_seconds": packing_seconds,
         }
 
 
+@torch.no_grad()
+def tune_model(sizes: Sizes, batch_sizes: Sequence[int], device: torch.device) -> dict[str, Any]:
+    with device:
+        model = compressed(Model(sizes), device, hard_every=2)
+    steps = {batch: partial(model, *step_inputs(sizes, batch, device)) for batch in batch_sizes}
+
+    def timer(batch: int) -> float:
+        return graph_seconds({"step": steps[batch]}, rounds=1, replays=3)["step"]
+
+    plan, rates, _ = tune(model, device, batch_sizes, timer)
+    return {"tokens_per_second": rates, "plan": plan.to_toml()}
+
+
 if __name__ == "__main__":
-    for result in bench_model(Sizes(), (1, 16, 64), torch.device("cuda")):
-        print(json.dumps(result), flush=True)
+    gpu = torch.device("cuda")
+    if sys.argv[1:] == ["tune"]:
+        print(json.dumps(tune_model(Sizes(layers=4, vocabulary=4096), (1,), gpu)))
+    else:
+        for result in bench_model(Sizes(), (1, 16, 64), gpu):
+            print(json.dumps(result), flush=True)

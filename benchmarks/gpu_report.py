@@ -1,4 +1,4 @@
-"""Everything that needs a GPU, in one command: tests, compute-sanitizer and the benchmarks.
+"""Everything that needs a GPU, in one command: tests, compute-sanitizer, benchmarks and tuner.
 
 Usage: python benchmarks/gpu_report.py [-o REPORT.json]
 It needs no network. Each step is a process with a time limit, and together they stay under ten
@@ -26,13 +26,14 @@ def steps(backend: str) -> dict[str, tuple[int, list[str]]]:
     sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
     selfcheck = [*PYTHON, "-m", "unweight.cuda.selfcheck", "0", backend]
     return {
-        "tests": (130, [*PYTHON, "-m", "pytest", "-q", "-m", "gpu", "tests/cuda"]),
+        "tests": (110, [*PYTHON, "-m", "pytest", "-q", "-m", "gpu", "tests/cuda"]),
         **{
-            tool: (30, [sanitizer, "--tool", tool, "--error-exitcode", "1", *selfcheck])
+            tool: (25, [sanitizer, "--tool", tool, "--error-exitcode", "1", *selfcheck])
             for tool in ("memcheck", "racecheck", "synccheck")
         },
-        "layers": (150, [*PYTHON, "benchmarks/gpu_layers.py"]),
-        "model": (130, [*PYTHON, "benchmarks/gpu_model.py"]),
+        "layers": (120, [*PYTHON, "benchmarks/gpu_layers.py"]),
+        "model": (120, [*PYTHON, "benchmarks/gpu_model.py"]),
+        "tuner": (90, [*PYTHON, "benchmarks/gpu_model.py", "tune"]),
     }
 
 
@@ -72,7 +73,7 @@ def run(seconds: int, command: list[str]) -> dict[str, Any]:
 @click.command(help=__doc__)
 @click.option("-o", "--output", type=click.Path(path_type=Path), default="gpu-report.json")
 def main(output: Path) -> None:
-    doctor = run(90, [*PYTHON, "-m", "unweight", "doctor", "--json"])
+    doctor = run(75, [*PYTHON, "-m", "unweight", "doctor", "--json"])
     found = doctor["results"][0] if doctor["results"] else {}
     if found.get("no_gpu"):
         raise click.ClickException(found["no_gpu"])

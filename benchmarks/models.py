@@ -25,8 +25,10 @@ from unweight.bundle.checkpoint import open_checkpoint
 from unweight.bundle.compress import compress
 from unweight.bundle.decompress import decompress
 from unweight.bundle.presets import PURPOSES, Preset
+from unweight.plans import RESIDENT_FORMS
+from unweight.torch.backends.cpu import processor_name
 from unweight.torch.pretrained import from_pretrained
-from unweight.tuning.timing import COLD_BYTES, median_seconds, memory_reader, processor_name
+from unweight.tuning.timing import COLD_BYTES, median_seconds, memory_reader
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 PROMPT = "The history of the printing press begins"
@@ -88,6 +90,7 @@ def measure_running(source: Path, bundles: dict[str, Path], threads: int) -> dic
     models = {
         "transformers BF16": transformers.AutoModelForCausalLM.from_pretrained(source),
         **{f"{purpose} bundle": from_pretrained(path) for purpose, path in bundles.items()},
+        "Huffman-resident": from_pretrained(bundles["distribution"], "huffman"),
         "`exact=True`": from_pretrained(bundles["inference"], exact=True),
     }
     inputs = transformers.AutoTokenizer.from_pretrained(source)(PROMPT, return_tensors="pt")
@@ -96,15 +99,22 @@ def measure_running(source: Path, bundles: dict[str, Path], threads: int) -> dic
         lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
         return model.generate(**inputs, do_sample=False, **lengths, **options)
 
-    def logit_bits(name: str) -> torch.Tensor:
-        output = run(models[name], output_logits=True, return_dict_in_generate=True)
+    def logit_bits(model: Any) -> torch.Tensor:
+        output = run(model, output_logits=True, return_dict_in_generate=True)
         return torch.stack(output.logits).view(torch.int32)
 
-    same = torch.equal(logit_bits("transformers BF16"), logit_bits("`exact=True`"))
+    exact = (from_pretrained(bundles["inference"], form, exact=True) for form in RESIDENT_FORMS)
+    expected = logit_bits(models["transformers BF16"])
+    same = all(torch.equal(expected, logit_bits(model)) for model in exact)
+    bits = 8 * models["Huffman-resident"].get_memory_footprint()
+    bits /= models["transformers BF16"].num_parameters()
     rivals = {name: partial(run, model) for name, model in models.items()}
     seconds = median_seconds({**rivals, "memory": memory_reader(threads)}, ROUNDS)
     ceiling = COLD_BYTES / seconds.pop("memory")
-    results = {"`exact=True`: logits": "identical" if same else "DIFFERENT"}
+    results = {
+        "Huffman-resident: bits per weight": f"{bits:.2f}",
+        "`exact=True`: logits, in both forms": "identical" if same else "DIFFERENT",
+    }
     for name, taken in seconds.items():
         rate, speedup = NEW_TOKENS / taken, seconds["transformers BF16"] / taken
         read = rate * models[name].get_memory_footprint()

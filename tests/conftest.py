@@ -1,12 +1,16 @@
 import json
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from unweight import _native
+from unweight import UnweightError, _native
+from unweight.bundle import hub
+from unweight.bundle.files import InputFile
+from unweight.bundle.header import read_header
 from unweight.cli import main
 
-from samples import model_files, write_folder
+from samples import REAL_MODEL, model_files, write_folder
 
 
 @pytest.fixture(params=_native.available_isas())
@@ -18,6 +22,11 @@ def isa(request):
 
 @pytest.fixture(params=["distribution", "inference"])
 def purpose(request):
+    return request.param
+
+
+@pytest.fixture(params=["palette", "huffman"])
+def resident(request):
     return request.param
 
 
@@ -43,6 +52,23 @@ def cli(tmp_path, monkeypatch):
     """Runs `unweight` in an empty working folder."""
     monkeypatch.chdir(tmp_path)
     return Cli()
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """A trained model's folder. It is fetched from the Hub on the first run."""
+    try:
+        return hub.locate(REAL_MODEL).path
+    except UnweightError as error:
+        pytest.skip(f"the model cannot be fetched: {error}")
+
+
+@pytest.fixture(scope="session")
+def real_weights(real_model):
+    """Its tensors, as bit patterns."""
+    path = real_model / "model.safetensors"
+    segments = [s for s in read_header(InputFile(path)).segments if s.tensor]
+    return {s.label: np.memmap(path, np.uint16, "r", s.offset, s.tensor.shape) for s in segments}
 
 
 @pytest.fixture

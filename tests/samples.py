@@ -5,6 +5,7 @@ import struct
 
 import numpy as np
 
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EVERY_BF16 = np.arange(1 << 16, dtype=np.uint16)
 MLP = "model.layers.0.mlp.down_proj.weight"
 ATTENTION = "model.layers.0.self_attn.q_proj.weight"

@@ -22,3 +22,22 @@ def assert_same_bits(actual, expected):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     integers = {2: torch.int16, 4: torch.int32}[expected.element_size()]
     assert torch.equal(actual.detach().view(integers), expected.detach().view(integers))
+
+
+def save_llama(folder, **changes):
+    """A tiny random one."""
+    import transformers
+
+    sizes = {
+        "vocab_size": 151,
+        "hidden_size": 64,
+        "intermediate_size": 140,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "tie_word_embeddings": True,
+    }
+    torch.manual_seed(0)
+    transformers.logging.disable_progress_bar()
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes | changes))
+    model.bfloat16().save_pretrained(folder)

@@ -2,41 +2,35 @@
 
 import filecmp
 
-import pytest
 import torch
 import transformers
 
 import unweight
-from unweight.bundle import hub
 
+from samples import REAL_MODEL
 from tensors import assert_same_bits
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGEST_SHARE = {"distribution": 0.668, "inference": 0.760}
 
 
-@pytest.fixture(scope="module")
-def source():
-    try:
-        return hub.locate(MODEL).path
-    except unweight.UnweightError as error:
-        pytest.skip(f"the model cannot be fetched: {error}")
-
-
-def test_compress_verify_restore_and_generate(cli, source, purpose, tmp_path):
-    report = cli.json("compress", MODEL, "--for", purpose, "-o", "bundle")
+def test_compress_verify_restore_and_generate(cli, real_model, purpose, tmp_path):
+    report = cli.json("compress", REAL_MODEL, "--for", purpose, "-o", "bundle")
     assert report["bundle_bytes"] <= LARGEST_SHARE[purpose] * report["source_bytes"]
-    cli("verify", "bundle", MODEL)
+    cli("verify", "bundle", REAL_MODEL)
     cli("decompress", "bundle", "-o", "restored")
     for file in report["files"]:
-        assert filecmp.cmp(source / file["path"], tmp_path / "restored" / file["path"], False)
+        assert filecmp.cmp(real_model / file["path"], tmp_path / "restored" / file["path"], False)
 
     result = cli("generate", "bundle", "What is the capital of France?", "--max-new-tokens", 12)
     assert "Paris" in result.stdout
     assert "tokens/s" in result.stderr
 
     ids = transformers.AutoTokenizer.from_pretrained("bundle")("Once upon a time").input_ids
-    original = transformers.AutoModelForCausalLM.from_pretrained(source)
-    exact = unweight.from_pretrained("bundle", exact=True)
-    with torch.no_grad():
-        assert_same_bits(exact(torch.tensor([ids])).logits, original(torch.tensor([ids])).logits)
+    original = transformers.AutoModelForCausalLM.from_pretrained(real_model)
+    for resident, most_bits in (("palette", 12.2), ("huffman", 11.0)):
+        exact = unweight.from_pretrained("bundle", resident, exact=True)
+        assert 8 * exact.get_memory_footprint() <= most_bits * original.num_parameters()
+        with torch.no_grad():
+            assert_same_bits(
+                exact(torch.tensor([ids])).logits, original(torch.tensor([ids])).logits
+            )

@@ -2,9 +2,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 _Bytes = NDArray[np.uint8]
+# A payload's address and size, its rows and columns, and whether it is Huffman-coded.
+_Matrix = tuple[int, int, int, int, bool]
 
 MAX_CHUNK_SOURCE_BYTES: int
-TILE_BYTES: int
+MOST_PANEL_ROWS: int
+MOST_TOKENS_IN_REGISTERS: int
+TILE_CODE_BYTES: int
+TILE_LOW_BYTES: int
 TILE_MOST_SIDE_BYTES: int
 
 class FormatError(ValueError): ...
@@ -22,39 +27,24 @@ def palette_encode(source: _Bytes, columns: int, chunk: _Bytes) -> int: ...
 def palette_columns(chunk: _Bytes, source_bytes: int, /) -> int: ...
 def palette_decode(chunk: _Bytes, out: _Bytes) -> None: ...
 def matrix_multiply(
-    payload: int,
-    payload_bytes: int,
-    rows: int,
-    columns: int,
+    matrix: _Matrix,
     input: int,
     tokens: int,
     is_bf16: bool,
     bias: int,
     output: int,
     threads: int,
+    matmul: int,
     /,
 ) -> None: ...
 def matrix_decode(
-    payload: int,
-    payload_bytes: int,
-    rows: int,
-    columns: int,
-    first_row: int,
-    end_row: int,
-    output: int,
-    threads: int,
-    /,
+    matrix: _Matrix, first_row: int, end_row: int, output: int, threads: int, /
 ) -> None: ...
-def matrix_gather(
-    payload: int,
-    payload_bytes: int,
-    rows: int,
-    columns: int,
-    indices: int,
-    count: int,
-    output: int,
-    /,
-) -> None: ...
-def tile_offsets(rows: int, columns: int, /) -> list[int]: ...
-def tiles_pack(payload: _Bytes, rows: int, columns: int, out: _Bytes, threads: int) -> int: ...
+def matrix_gather(matrix: _Matrix, indices: int, count: int, output: int, /) -> None: ...
+def coded_bound(rows: int, columns: int, /) -> int: ...
+def coded_pack(payload: _Bytes, rows: int, columns: int, out: _Bytes, threads: int) -> int: ...
+def tile_offsets(rows: int, columns: int, is_huffman: bool, /) -> list[int]: ...
+def tiles_pack(
+    payload: _Bytes, rows: int, columns: int, is_huffman: bool, out: _Bytes, threads: int
+) -> int: ...
 def read_memory(memory: _Bytes, threads: int, /) -> int: ...

@@ -17,14 +17,17 @@ UNWEIGHT_INLINE void store(void* to, Vector vector) {
 #include "huffman_encode.h"
 #include "palette_codec.h"
 
+#include "coded_panels.h"
 #include "matmul_widen.h"
 
 #include "matmul_panels.h"
 #include "matmul_registers.h"
 
-inline void multiply(const Product& product) {
-  if (product.tokens <= in_registers::kMaxTokens) return in_registers::multiply(product);
-  in_panels::multiply(product);
+inline void multiply(const Product& product, const Kernels& kernels) {
+  const bool has_few_tokens = product.tokens <= kMostTokensInRegisters;
+  const bool in_registers =
+      product.matmul == Matmul::kByTokens ? has_few_tokens : product.matmul == Matmul::kRegisters;
+  (in_registers ? in_registers::multiply : in_panels::multiply)(product, kernels);
 }
 
 constexpr Kernels kKernels{kName,
@@ -32,4 +35,6 @@ constexpr Kernels kKernels{kName,
                            huffman_decoder::decode,
                            palette_codec::encode,
                            palette_codec::decode_rows,
+                           coded_panels::encode,
+                           coded_panels::transcode,
                            multiply};

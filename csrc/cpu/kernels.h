@@ -1,9 +1,8 @@
 // The hot loops, as one table of functions for each instruction set.
 #pragma once
 
-#include "huffman_code.h"
-#include "palette_layout.h"
 #include "parallel.h"
+#include "resident.h"
 
 namespace unweight {
 
@@ -29,13 +28,19 @@ struct Values {
   }
 };
 
+// kByTokens picks whichever of the other two is usually faster.
+enum class Matmul { kByTokens, kRegisters, kPanels };
+constexpr size_t kMostTokensInRegisters = 12;
+constexpr size_t kMostPanelRows = 96;
+
 // output[tokens, rows] = input[tokens, columns] * transpose(weights) + bias[rows]
 struct Product {
-  const palette::Matrix& weights;
+  const Resident& weights;
   size_t tokens;
   Values input, output;
   Values bias;  // Null data for none.
   size_t threads;
+  Matmul matmul;
 
   void finish(size_t token, size_t row, float sum) const {
     output.set(token * weights.rows + row, bias.data ? sum + bias.get(row) : sum);
@@ -49,8 +54,24 @@ struct Kernels {
   size_t (*palette_encode)(const uint8_t* weights, palette::Header header, uint8_t* chunk);
   void (*palette_decode)(const palette::Chunk& chunk, size_t first_row, size_t end_row,
                          uint8_t* out);
-  void (*multiply)(const Product& product);
+  size_t (*panel_encode)(const uint8_t* weights, size_t rows, size_t columns, const PairCode& code,
+                         uint8_t* panel);
+  palette::Chunk (*panel_transcode)(const coded::Matrix& matrix, size_t panel, uint8_t* scratch);
+  void (*multiply)(const Product& product, const Kernels& kernels);
 };
+
+// Writes rows of a palette::Matrix or a RowReader as dense BF16.
+template <class Chunks>
+void decode_rows(Chunks&& chunks, const Kernels& kernels, size_t row, size_t end_row,
+                 uint8_t* out) {
+  while (row < end_row) {
+    const palette::Chunk& chunk = chunks.chunk_of(row);
+    const size_t end = std::min(end_row, chunk.end_row);
+    kernels.palette_decode(chunk, row, end, out);
+    out += (end - row) * chunk.columns * sizeof(uint16_t);
+    row = end;
+  }
+}
 
 // Null where the processor lacks the instructions.
 const Kernels* avx2_kernels();

@@ -15,7 +15,7 @@ constexpr size_t kPanelRuns = 4;
 constexpr size_t kPanelStride = kPanelRuns * kRunWeights + kCacheLineBytes / sizeof(float);
 // With few tokens the panel is short enough for L1. With many it is taller and lives in L2, since
 // each panel has to read all of the activations.
-constexpr size_t kShortPanelRows = 24, kTallPanelRows = 96;
+constexpr size_t kShortPanelRows = 24, kTallPanelRows = kMostPanelRows;
 static_assert(kShortPanelRows % kTileSums == 0 && kTallPanelRows % kTileSums == 0);
 // Tokens taken at once, which bounds the scratch memory.
 constexpr size_t kPassTokens = 256;
@@ -87,13 +87,13 @@ void multiply_tile(const float* panel, size_t rows, size_t columns, const float*
   }
 }
 
-inline void multiply_rows(const Product& product, const Pass& pass, size_t first_row, size_t rows,
-                          float* panel, float* sums) {
-  const Matrix& weights = product.weights;
+inline void multiply_rows(const Product& product, const Pass& pass, RowReader& reader,
+                          size_t first_row, size_t rows, float* panel, float* sums) {
+  const Resident& weights = product.weights;
   const size_t padded_rows = round_up(rows, kTileSums), tile_sums = padded_rows * kTileTokens;
   Cursor cursors[kTallPanelRows];
   for (size_t i = 0; i < rows; ++i) {
-    cursors[i] = Cursor(weights.chunk_of(first_row + i), first_row + i);
+    cursors[i] = Cursor(reader.chunk_of(first_row + i), first_row + i);
   }
   std::fill(panel + rows * kPanelStride, panel + padded_rows * kPanelStride, 0.0f);
   std::fill_n(sums, pass.tiles() * tile_sums, 0.0f);
@@ -118,32 +118,36 @@ inline void multiply_rows(const Product& product, const Pass& pass, size_t first
   }
 }
 
-inline void multiply(const Product& product) {
-  const Matrix& weights = product.weights;
+inline void multiply(const Product& product, const Kernels& kernels) {
+  const Resident& weights = product.weights;
   const size_t pass_tokens =
       round_up(ceil_div(product.tokens, ceil_div(product.tokens, kPassTokens)), kTileTokens);
   const size_t padded_columns = weights.runs_per_row * kRunWeights;
   // A short matrix gets shorter panels, so that every thread has a few.
   const size_t panel_rows =
-      std::min(pass_tokens <= 2 * kTileTokens ? kShortPanelRows : kTallPanelRows,
-               round_up(ceil_div(weights.rows, 4 * product.threads), kTileSums));
+      round_up(std::min(pass_tokens <= 2 * kTileTokens ? kShortPanelRows : kTallPanelRows,
+                        ceil_div(weights.rows, 4 * product.threads)),
+               std::max(kTileSums, weights.row_unit()));
   const size_t panel_floats = panel_rows * kPanelStride;
   const size_t worker_floats = panel_floats + panel_rows * pass_tokens;
   const Scratch<float> activations(pass_tokens * padded_columns);
   const Scratch<float> workers(product.threads * worker_floats);
+  std::vector<RowReader> readers;
+  readers.reserve(product.threads);
+  while (readers.size() < product.threads) readers.emplace_back(weights, kernels, panel_rows);
 
   for (size_t first = 0; first < product.tokens; first += pass_tokens) {
     const Pass pass{first, std::min(pass_tokens, product.tokens - first), padded_columns,
                     activations.data()};
     parallel_for(pass.tiles(), product.threads,
                  [&](size_t tile, size_t) { gather_tile(product, pass, tile); });
-    parallel_for(ceil_div(weights.rows, panel_rows), product.threads,
-                 [&](size_t task, size_t worker) {
-                   float* const panel = workers.data() + worker * worker_floats;
-                   const size_t row = task * panel_rows;
-                   multiply_rows(product, pass, row, std::min(panel_rows, weights.rows - row),
-                                 panel, panel + panel_floats);
-                 });
+    parallel_for(
+        ceil_div(weights.rows, panel_rows), product.threads, [&](size_t task, size_t worker) {
+          float* const panel = workers.data() + worker * worker_floats;
+          const size_t row = task * panel_rows;
+          multiply_rows(product, pass, readers[worker], row,
+                        std::min(panel_rows, weights.rows - row), panel, panel + panel_floats);
+        });
   }
 }
 

@@ -4,10 +4,9 @@
 namespace in_registers {
 using namespace palette_codec;
 
-// The sums of four tokens fill the registers. Up to three such groups take turns on weights that
-// the first has brought into L2; beyond that, panels are faster.
+// The sums of four tokens fill the registers. Such groups take turns on weights that the first has
+// brought into L2. Beyond three, panels are usually faster.
 constexpr size_t kGroupTokens = 4;
-constexpr size_t kMaxTokens = 3 * kGroupTokens;
 constexpr size_t kCachedTaskBytes = 192 << 10;
 
 // Several streams keep more reads in flight than one does. Eight measured slower than four.
@@ -68,24 +67,20 @@ void multiply_blocks(const Product& product, const Group& group, const Chunk& ch
 }
 
 template <size_t kTokens>
-void multiply_rows(const Product& product, const Group& group, size_t row, size_t end_row) {
+void multiply_rows(const Product& product, const Group& group, const Chunk& chunk, size_t row,
+                   size_t rows) {
   constexpr size_t kStreams = kTokens <= 2 ? kMostStreams : kMostStreams / 2;
-  while (row < end_row) {
-    const Chunk& chunk = product.weights.chunk_of(row);
-    const size_t rows = std::min(end_row, chunk.end_row) - row;
-    multiply_blocks<kTokens, kStreams>(product, group, chunk, row, rows / kStreams);
-    row += rows;
-    if (const size_t left = rows % kStreams) {
-      multiply_blocks<kTokens, 1>(product, group, chunk, row - left, left);
-    }
+  multiply_blocks<kTokens, kStreams>(product, group, chunk, row, rows / kStreams);
+  if (const size_t left = rows % kStreams) {
+    multiply_blocks<kTokens, 1>(product, group, chunk, row + rows - left, left);
   }
 }
 
-inline void multiply(const Product& product) {
-  const Matrix& weights = product.weights;
+inline void multiply(const Product& product, const Kernels& kernels) {
+  const Resident& weights = product.weights;
   const Scratch<float> activations(weights.runs_per_row * product.tokens * kRunWeights);
   const size_t group_count = ceil_div(product.tokens, kGroupTokens);
-  Group groups[kMaxTokens / kGroupTokens];
+  std::vector<Group> groups(group_count);
   float* out = activations.data();
   for (size_t g = 0; g < group_count; ++g) {
     const size_t first = product.tokens * g / group_count;
@@ -102,13 +97,18 @@ inline void multiply(const Product& product) {
   const size_t most_bytes = group_count > 1 ? kCachedTaskBytes : kMostTaskBytes;
   const size_t tasks = round_up(ceil_div(weights.rows * row_bytes, most_bytes), product.threads);
   const size_t task_rows =
-      round_up(std::max(ceil_div(weights.rows, tasks), kLeastTaskBytes / row_bytes), kMostStreams);
+      round_up(std::max(ceil_div(weights.rows, tasks), kLeastTaskBytes / row_bytes),
+               std::max(kMostStreams, weights.row_unit()));
   constexpr std::array<decltype(&multiply_rows<1>), kGroupTokens> kByTokens{
       multiply_rows<1>, multiply_rows<2>, multiply_rows<3>, multiply_rows<4>};
   parallel_for(ceil_div(weights.rows, task_rows), product.threads, [&](size_t task, size_t) {
-    const size_t row = task * task_rows, end_row = std::min(weights.rows, row + task_rows);
-    for (size_t g = 0; g < group_count; ++g) {
-      kByTokens[groups[g].tokens - 1](product, groups[g], row, end_row);
+    RowReader reader(weights, kernels);
+    const size_t end_row = std::min(weights.rows, (task + 1) * task_rows);
+    for (size_t row = task * task_rows, rows; row < end_row; row += rows) {
+      const Chunk& chunk = reader.chunk_of(row);
+      rows = std::min(end_row, chunk.end_row) - row;
+      for (const Group& group : groups)
+        kByTokens[group.tokens - 1](product, group, chunk, row, rows);
     }
   });
 }

@@ -7,6 +7,7 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 #include <sys/mman.h>
 
@@ -71,9 +72,10 @@ std::pair<size_t, size_t> palette_size_range(size_t rows, size_t columns) {
 
 size_t palette_encode(Input source, size_t columns, Output chunk) {
   const size_t rows = source.size() / sizeof(uint16_t) / std::max<size_t>(columns, 1);
-  const palette::Header header = palette::make_header(rows, columns);
+  palette::Header header = palette::make_header(rows, columns);
   require(rows * columns * sizeof(uint16_t) == source.size(), "does not hold whole rows");
   require(chunk.size() >= palette_size_range(rows, columns).second, "has no room to be written");
+  header.table = palette::choose_table(source.data(), rows * columns);
   return kernels().palette_encode(source.data(), header, chunk.data());
 }
 
@@ -95,18 +97,27 @@ void palette_decode(Input stored, Output out) {
   kernels().palette_decode(chunk, 0, chunk.end_row, out.data());
 }
 
-palette::Matrix open_matrix(uintptr_t payload, size_t payload_bytes, size_t rows, size_t columns) {
-  return {reinterpret_cast<const uint8_t*>(payload), payload_bytes, rows, columns};
+template <class T = uint8_t>
+T* at(uintptr_t address) {
+  return reinterpret_cast<T*>(address);
 }
 
-void matrix_multiply(uintptr_t payload, size_t payload_bytes, size_t rows, size_t columns,
-                     uintptr_t input, size_t tokens, bool is_bf16, uintptr_t bias, uintptr_t output,
-                     size_t threads) {
-  const palette::Matrix weights = open_matrix(payload, payload_bytes, rows, columns);
-  if (tokens == 0 || rows == 0) return;
-  const auto values = [&](uintptr_t at) { return Values{reinterpret_cast<void*>(at), is_bf16}; };
-  kernels().multiply(
-      {weights, tokens, values(input), values(output), values(bias), std::max<size_t>(threads, 1)});
+// A payload's address and size, its rows and columns, and whether it is Huffman-coded.
+using MatrixArgument = std::tuple<uintptr_t, size_t, size_t, size_t, bool>;
+
+Resident open_matrix(const MatrixArgument& matrix) {
+  const auto [payload, payload_bytes, rows, columns, is_huffman] = matrix;
+  return {at(payload), payload_bytes, rows, columns, is_huffman};
+}
+
+void matrix_multiply(MatrixArgument matrix, uintptr_t input, size_t tokens, bool is_bf16,
+                     uintptr_t bias, uintptr_t output, size_t threads, int matmul) {
+  const Resident weights = open_matrix(matrix);
+  if (tokens == 0 || weights.rows == 0) return;
+  const auto values = [&](uintptr_t address) { return Values{at(address), is_bf16}; };
+  kernels().multiply({weights, tokens, values(input), values(output), values(bias),
+                      std::max<size_t>(threads, 1), static_cast<Matmul>(matmul)},
+                     kernels());
 }
 
 // Faulting in fresh memory 4 KB at a time costs as much as decoding into it.
@@ -119,43 +130,35 @@ void prefer_huge_pages([[maybe_unused]] uintptr_t start, [[maybe_unused]] size_t
 #endif
 }
 
-void matrix_decode(uintptr_t payload, size_t payload_bytes, size_t rows, size_t columns,
-                   size_t first_row, size_t end_row, uintptr_t output, size_t threads) {
-  const palette::Matrix matrix = open_matrix(payload, payload_bytes, rows, columns);
-  if (first_row > end_row || end_row > rows) throw std::out_of_range("index out of range");
-  if (first_row == end_row) return;
-  const size_t row_bytes = columns * sizeof(uint16_t), task_rows = ceil_div(256 << 10, row_bytes);
-  parallel_for(ceil_div(end_row - first_row, task_rows), threads, [&](size_t task, size_t) {
-    size_t row = first_row + task * task_rows;
-    for (const size_t task_end = std::min(end_row, row + task_rows); row < task_end;) {
-      const palette::Chunk& chunk = matrix.chunk_of(row);
-      const size_t end = std::min(task_end, chunk.end_row);
-      kernels().palette_decode(chunk, row, end,
-                               reinterpret_cast<uint8_t*>(output) + (row - first_row) * row_bytes);
-      row = end;
-    }
-  });
+void matrix_decode(MatrixArgument matrix, size_t first_row, size_t end_row, uintptr_t output,
+                   size_t threads) {
+  decode_rows(open_matrix(matrix), kernels(), first_row, end_row, at(output), threads);
 }
 
-void matrix_gather(uintptr_t payload, size_t payload_bytes, size_t rows, size_t columns,
-                   uintptr_t indices, size_t count, uintptr_t output) {
-  const palette::Matrix matrix = open_matrix(payload, payload_bytes, rows, columns);
-  for (size_t i = 0; i < count; ++i) {
-    const size_t row = reinterpret_cast<const int64_t*>(indices)[i];
-    if (row >= rows) throw std::out_of_range("index out of range in self");
-    kernels().palette_decode(matrix.chunk_of(row), row, row + 1,
-                             reinterpret_cast<uint8_t*>(output) + i * columns * sizeof(uint16_t));
-  }
+void matrix_gather(MatrixArgument matrix, uintptr_t indices, size_t count, uintptr_t output) {
+  gather_rows(open_matrix(matrix), kernels(), at<int64_t>(indices), count, at(output));
 }
 
-std::array<size_t, 5> tile_offsets(size_t rows, size_t columns) {
-  const TileOffsets at(rows, columns);
-  return {at.row_tiles, at.steps, at.tables, at.side_starts, at.side};
+size_t coded_bound(size_t rows, size_t columns) { return coded::Shape(rows, columns).most_bytes(); }
+
+size_t coded_pack(Input payload, size_t rows, size_t columns, Output out, size_t threads) {
+  require(out.size() >= coded_bound(rows, columns), "has no room to be written");
+  return coded::pack({payload.data(), payload.size(), rows, columns}, kernels(), out.data(),
+                     std::max<size_t>(threads, 1));
 }
 
-size_t tiles_pack(Input payload, size_t rows, size_t columns, Output out, size_t threads) {
-  return pack_tiles({payload.data(), payload.size(), rows, columns}, kernels(), out.data(),
-                    out.size(), std::max<size_t>(threads, 1));
+std::array<size_t, 10> tile_offsets(size_t rows, size_t columns, bool is_huffman) {
+  const TileOffsets at(rows, columns, is_huffman);
+  return {at.row_tiles,   at.steps, at.segments,      at.segment_steps, at.tables,
+          at.side_starts, at.codes, at.stream_starts, at.side,          at.most_bytes};
+}
+
+size_t tiles_pack(Input payload, size_t rows, size_t columns, bool is_huffman, Output out,
+                  size_t threads) {
+  require(out.size() >= TileOffsets(rows, columns, is_huffman).most_bytes,
+          "has no room to be written");
+  return pack_tiles({payload.data(), payload.size(), rows, columns}, kernels(), is_huffman,
+                    out.data(), std::max<size_t>(threads, 1));
 }
 
 }  // namespace
@@ -185,14 +188,20 @@ NB_MODULE(_native, m) {
   m.def("palette_columns", palette_columns, no_gil);
   m.def("palette_decode", palette_decode, "chunk"_a, "out"_a.noconvert(), no_gil);
 
+  m.attr("MOST_PANEL_ROWS") = kMostPanelRows;
+  m.attr("MOST_TOKENS_IN_REGISTERS") = kMostTokensInRegisters;
   m.def("matrix_multiply", matrix_multiply, no_gil);
   m.def("matrix_decode", matrix_decode, no_gil);
   m.def("matrix_gather", matrix_gather, no_gil);
-  m.attr("TILE_BYTES") = tile::kBytes;
+  m.def("coded_bound", coded_bound);
+  m.def("coded_pack", coded_pack, "payload"_a, "rows"_a, "columns"_a, "out"_a.noconvert(),
+        "threads"_a, no_gil);
+  m.attr("TILE_LOW_BYTES") = tile::kLowBytes;
+  m.attr("TILE_CODE_BYTES") = tile::kCodeBytes;
   m.attr("TILE_MOST_SIDE_BYTES") = tile::kMostSideBytes;
   m.def("tile_offsets", tile_offsets);
-  m.def("tiles_pack", tiles_pack, "payload"_a, "rows"_a, "columns"_a, "out"_a.noconvert(),
-        "threads"_a, no_gil);
+  m.def("tiles_pack", tiles_pack, "payload"_a, "rows"_a, "columns"_a, "is_huffman"_a,
+        "out"_a.noconvert(), "threads"_a, no_gil);
   m.def(
       "read_memory",
       [](Input bytes, size_t threads) { return read_memory(bytes.data(), bytes.size(), threads); },

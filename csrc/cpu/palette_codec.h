@@ -94,9 +94,10 @@ UNWEIGHT_INLINE bool encode_run(const uint8_t* weights, const Table& table, uint
   return verbatim;
 }
 
-// `chunk` has room for the case in which every run is verbatim.
+// `header` brings the shape and the table. `chunk` has room for the case in which every run is
+// verbatim.
 inline size_t encode(const uint8_t* weights, Header header, uint8_t* chunk) {
-  const Table table = header.table = choose_table(weights, size_t{header.rows} * header.columns);
+  const Table table = header.table;
   uint8_t* out = chunk + sizeof header;
   uint8_t* high = chunk + header.verbatim_bytes_offset();
   std::vector<uint32_t> verbatim_numbers;

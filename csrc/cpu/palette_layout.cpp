@@ -13,7 +13,7 @@ Header make_header(size_t rows, size_t columns) {
   return header;
 }
 
-Table choose_table(const uint8_t* weights, size_t count) {
+Table rank_table(const uint8_t* weights, size_t count) {
   const Histogram counts = histogram<2>(weights + 1, count);
   std::array<uint8_t, kSignBit> ranked;
   std::iota(ranked.begin(), ranked.end(), 0);
@@ -22,6 +22,11 @@ Table choose_table(const uint8_t* weights, size_t count) {
   });
   Table table;
   std::copy_n(ranked.begin(), table.size(), table.begin());
+  return table;
+}
+
+Table choose_table(const uint8_t* weights, size_t count) {
+  Table table = rank_table(weights, count);
   std::sort(table.begin(), table.end());
   return table;
 }
@@ -40,15 +45,19 @@ Chunk::Chunk(const uint8_t* stored, size_t available_bytes, size_t first_row)
   end_row = first_row + header.rows;
   columns = header.columns;
   runs_per_row = header.runs_per_row();
-  for (size_t i = 0; i < kTableEntries; ++i) {
-    require(header.table[i] < kSignBit, "has a sign in its palette");
-    high_byte_of_code[i] = header.table[i];
-    high_byte_of_code[i + kTableEntries] = header.table[i] | kSignBit;
-  }
+  use_table(header.table);
   runs = stored + sizeof(Header);
   verbatim_bytes = stored + header.verbatim_bytes_offset();
   verbatim_numbers = reinterpret_cast<const uint32_t*>(stored + header.verbatim_numbers_offset());
   verbatim_numbers_end = verbatim_numbers + header.verbatim_runs;
+}
+
+void Chunk::use_table(const Table& table) {
+  for (size_t i = 0; i < kTableEntries; ++i) {
+    require(table[i] < kSignBit, "has a sign in its palette");
+    high_byte_of_code[i] = table[i];
+    high_byte_of_code[i + kTableEntries] = table[i] | kSignBit;
+  }
 }
 
 void Chunk::check_verbatim_order() const {

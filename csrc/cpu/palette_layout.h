@@ -36,17 +36,23 @@ static_assert(sizeof(Header) == kCacheLineBytes);
 // A header for a chunk of this shape with no verbatim runs. Throws if no chunk has that shape.
 Header make_header(size_t rows, size_t columns);
 
-// The eight commonest high bytes, signs aside.
+// The eight commonest high bytes, signs aside, from the commonest down.
+Table rank_table(const uint8_t* weights, size_t count);
+
+// The same in ascending order, as stored chunks have them.
 Table choose_table(const uint8_t* weights, size_t count);
 
 // A chunk whose parts all lie inside the bytes that it was opened on.
 struct Chunk {
+  Chunk() = default;
   Chunk(const uint8_t* stored, size_t available_bytes, size_t first_row);
+
+  void use_table(const Table& table);
 
   // The kernels are safe without this, but would rebuild wrong weights.
   void check_verbatim_order() const;
 
-  size_t first_row, end_row, columns, runs_per_row, stored_bytes;
+  size_t first_row = 0, end_row = 0, columns, runs_per_row, stored_bytes = 0;
   uint8_t high_byte_of_code[2 * kTableEntries];
   const uint8_t* runs;
   const uint8_t* verbatim_bytes;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <exception>
 
 #include "common.h"
 
@@ -18,8 +19,8 @@ void borrow_openmp(OpenMpParallel parallel);
 // Calls `body` on at most `threads` threads, this one among them, and waits for all.
 void run_on_threads(void (*body)(void*), void* argument, size_t threads);
 
-// Calls work(task, worker) for each task below `tasks`, with worker < threads. `work` must not
-// throw.
+// Calls work(task, worker) for each task below `tasks`, with worker < threads. The first
+// exception is thrown again here, once all threads have ended.
 template <class Work>
 void parallel_for(size_t tasks, size_t threads, const Work& work) {
   struct Shared {
@@ -27,14 +28,21 @@ void parallel_for(size_t tasks, size_t threads, const Work& work) {
     size_t tasks;
     alignas(kCacheLineBytes) std::atomic<size_t> next_task{0};
     std::atomic<size_t> next_worker{0};
+    std::atomic<bool> has_failed{false};
+    std::exception_ptr failure{};
   } shared{work, tasks};
   const auto take_tasks = [](void* argument) {
     Shared& s = *static_cast<Shared*>(argument);
     const size_t worker = s.next_worker++;
-    for (size_t task; (task = s.next_task++) < s.tasks;) s.work(task, worker);
+    try {
+      for (size_t task; (task = s.next_task++) < s.tasks;) s.work(task, worker);
+    } catch (...) {
+      if (!s.has_failed.exchange(true)) s.failure = std::current_exception();
+    }
   };
   // Asking OpenMP for fewer threads than torch does would make it end and restart the others.
   run_on_threads(take_tasks, &shared, tasks > 1 ? threads : 1);
+  if (shared.failure) std::rethrow_exception(shared.failure);
 }
 
 }  // namespace unweight

@@ -16,7 +16,8 @@ constexpr u32 kActivationBytes = kTokens * tile::kColumns * sizeof(u16);
 // the registers, and only a whole warpgroup can give its own away.
 constexpr bool kMovesRegisters = kTokens == 256;
 constexpr u32 kBlockThreads = tile::kThreads + (kMovesRegisters ? 4 : 1) * kWarpThreads;
-using Stages = Ring<STAGES, kActivationBytes, Tile::kBytes + Tile::kMostSideBytes, tile::kWarps>;
+constexpr u32 kTileBytes = tile::kLowBytes + Tile::kUpperBytes;
+using Stages = Ring<STAGES, kActivationBytes, kTileBytes + Tile::kMostSideBytes, tile::kWarps>;
 static_assert(kBlockThreads == THREADS && Stages::kSharedBytes <= SHARED_BYTES,
               "the launcher gives this variant too little");
 
@@ -37,11 +38,16 @@ __device__ void request_weights(const PackedMatrix& weights, u32 number, const S
     side_bytes = (weights.side_starts[number + 1] - side_start) * tile::kSideEntryBytes;
   }
   ring.wait_free();
-  ptx::barrier_arrive_expecting(ring.filled(), kActivationBytes + Tile::kBytes + side_bytes);
-  ptx::copy_bulk(ring.weights(), weights.tiles + u64{number} * Tile::kBytes, Tile::kBytes,
-                 ring.filled());
+  ptx::barrier_arrive_expecting(ring.filled(), kActivationBytes + kTileBytes + side_bytes);
+#pragma unroll
+  for (u32 half = 0; half < 2; ++half) {
+    ptx::copy_bulk(ring.weights() + half * tile::kPlaneBytes, weights.low_plane(number, half),
+                   tile::kPlaneBytes, ring.filled());
+  }
+  ptx::copy_bulk(ring.weights() + tile::kLowBytes, weights.uppers + u64{number} * Tile::kUpperBytes,
+                 Tile::kUpperBytes, ring.filled());
   if (side_bytes) {
-    ptx::copy_bulk(ring.weights() + Tile::kBytes,
+    ptx::copy_bulk(ring.weights() + kTileBytes,
                    weights.side + u64{side_start} * tile::kSideEntryBytes, side_bytes,
                    ring.filled());
   }
@@ -62,7 +68,8 @@ __device__ void for_each_step(const Schedule& schedule, Stages ring, Visit visit
 }
 
 __device__ void produce(const Arguments& args, const TensorMap& x, const Stages& start) {
-  // The weights do not depend on the previous kernel, so the ring fills while that still runs.
+  // Only weights that do not depend on the previous kernel get an early launch, so the ring can
+  // fill while that still runs.
   ptx::prefetch_tensor_map(x);
   u32 ahead = 0;
   for_each_step(args.schedule, start, [&](u32 number, u32, u32, const Stages& ring) {
@@ -184,8 +191,7 @@ __device__ void consume(const Arguments& args, Stages ring) {
 #pragma unroll 1
     for (u32 step = span.first_step; step < span.end_step; ++step, ring.advance()) {
       ring.wait_filled();
-      const FromShared packed{ring.weights()}, side{ring.weights() + Tile::kBytes};
-      Fragment weights = Tile::rebuild(packed, side, table, place);
+      Fragment weights = Tile::rebuild({ring.weights()}, table, place);
       multiply(sums, weights, ring.activations_descriptor());  // Returns once wgmma has read it.
       ring.release();
     }

@@ -53,6 +53,12 @@ __device__ inline u32 load_word(Smem from) {
   return word;
 }
 
+__device__ inline u32 load_half_word(Smem from) {
+  u32 half_word;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(half_word) : "r"(from) : "memory");
+  return half_word;
+}
+
 __device__ inline uint4 load_vector(Smem from) {
   uint4 v;
   asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -70,6 +76,10 @@ __device__ inline float4 load_past_l1(const float4* from) {
                : "l"(__cvta_generic_to_global(from))
                : "memory");
   return v;
+}
+
+__device__ inline void prefetch_to_l1(const void* from) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(from)));
 }
 
 __device__ inline void fence_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }

@@ -13,8 +13,17 @@
 // If a pair has any weight outside its slab's table it is verbatim. Its code words are then the
 // high bytes that go with the first plane, and a side entry has those that go with the second.
 //
-// The planes are followed by one word for each warp: a bit for each verbatim pair, and above those
-// 8 bits the number of side entries that earlier warps of the tile have.
+// The codes are followed by flags, one word for each warp: a bit for each verbatim pair, and above
+// those 8 bits the number of side entries that earlier warps of the tile have.
+//
+// The low planes of all tiles lie together, and every kind of tile shares them. What the rest of a
+// tile holds, its upper part, is the codes and flags above, or else two planes of high bytes.
+//
+// A Huffman-resident matrix has streams of 32-bit words in place of the codes and flags: one for
+// each slab and segment of up to 16 steps. A step is the flags, a word of signs for each lane, and
+// a turn for each slice. In a turn, each lane with under 32 bits in hand takes a word, lowest lane
+// first, and then decodes its code word's four pairs of indices. A verbatim lane has no signs, and
+// takes its code word as it is. Pairs whose codes would overrun 32 bits are made verbatim.
 #pragma once
 
 namespace tile {
@@ -28,10 +37,28 @@ constexpr unsigned kSlices = 4;
 
 constexpr unsigned kThreadBytes = 4 * kSlices;
 constexpr unsigned kPlaneBytes = kThreads * kThreadBytes;
-constexpr unsigned kFlagsOffset = 3 * kPlaneBytes;
-constexpr unsigned kBytes = kFlagsOffset + 4 * kWarps;
+constexpr unsigned kLowBytes = 2 * kPlaneBytes;
+constexpr unsigned kCodeBytes = kPlaneBytes + 4 * kWarps;
 constexpr unsigned kSideEntryBytes = 4 * kThreadBytes;
 constexpr unsigned kMostSideBytes = kRows / 2 * kSideEntryBytes;
-static_assert(kBytes % 32 == 0, "bulk copies need 16-byte units, and memory is read in 32s");
+static_assert(kCodeBytes % 32 == 0, "bulk copies need 16-byte units, and memory is read in 32s");
+
+constexpr unsigned kMostSegmentSteps = 16;
+// For each window of 11 bits: the length of its first code, and in the upper byte that code's pair.
+constexpr unsigned kWindows = 2048;
+constexpr unsigned kSignNibbles = 0x88888888;
+
+// Where low plane `half` of a tile starts. The last row of tiles leaves out slabs that have no
+// rows. A reader may still take whole planes: what it gets for those slabs is never used.
+#ifdef __CUDACC__
+__device__
+#endif
+    inline unsigned long long low_plane_offset(unsigned rows, unsigned steps, unsigned number,
+                                               unsigned half) {
+  const unsigned whole_planes = rows / kRows * steps * 2, plane = 2 * number + half;
+  const unsigned missing_slabs = (kRows - rows % kRows) / kSlabRows;
+  const unsigned short_planes = plane > whole_planes ? plane - whole_planes : 0;
+  return (1ull * plane * kWarps - 1ull * short_planes * missing_slabs) * (kPlaneBytes / kWarps);
+}
 
 }  // namespace tile

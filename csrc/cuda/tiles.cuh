@@ -6,11 +6,16 @@
 
 // The parts of a packed matrix. Tiles are numbered along the rows of the matrix.
 struct PackedMatrix {
-  const u8* tiles;
+  const u8* low;
+  const u8* uppers;        // Resident, or just decoded from Huffman streams.
   const uint2* tables;     // Eight high bytes for each slab.
   const u32* side_starts;  // For each tile, and one more: the side entries before it.
   const u8* side;
   u32 rows, steps;  // A step is one tile's worth of columns.
+
+  __device__ const u8* low_plane(u32 number, u32 half) const {
+    return low + tile::low_plane_offset(rows, steps, number, half);
+  }
 };
 
 // In each slice: two columns of the even row, of the odd row, and both again 8 columns further on.
@@ -42,7 +47,7 @@ struct Place {
 
   __device__ explicit Place(u32 thread)
       : words(thread * tile::kThreadBytes),
-        flags(tile::kFlagsOffset + 4 * (thread / kWarpThreads)),
+        flags(tile::kPlaneBytes + 4 * (thread / kWarpThreads)),
         pair_bit(1u << (thread % kWarpThreads / 4)),
         earlier_pairs(pair_bit - 1),
         side(thread % 4 * tile::kThreadBytes) {}
@@ -55,60 +60,90 @@ struct Place {
   }
 };
 
+// For each slice, the high bytes that go with the first low plane and with the second.
+struct HighBytes {
+  u32 words[tile::kSlices][2];
+};
+
+__device__ inline Fragment weave(uint4 first_low, uint4 second_low, const HighBytes& high) {
+  Fragment fragment;
+#pragma unroll
+  for (u32 s = 0; s < tile::kSlices; ++s) {
+#pragma unroll
+    for (u32 r = 0; r < 4; ++r) {
+      fragment.slices[s][r] = ptx::permute(word_of(r / 2 ? second_low : first_low, s),
+                                           high.words[s][r / 2], r % 2 ? 0x7362 : 0x5140);
+    }
+  }
+  return fragment;
+}
+
+template <class Memory>
+__device__ HighBytes look_up(uint4 codes, u32 flags, Memory side, uint2 table, const Place& place) {
+  constexpr u32 kSigns = 0x80808080;
+  const bool is_verbatim = flags & place.pair_bit;
+  // A selector's top bit asks for the chosen byte's sign, and a table has none. So for a verbatim
+  // pair the first look-up gives zero, and the whole code word is kept instead of its signs.
+  const u32 blank = is_verbatim ? 0x8888 : 0, kept = is_verbatim ? ~0u : kSigns;
+  HighBytes high;
+#pragma unroll
+  for (u32 s = 0; s < tile::kSlices; ++s) {
+    const u32 code = word_of(codes, s), indices = ptx::mask_and_merge(code, 0x77777777, blank);
+    high.words[s][0] = ptx::mask_and_merge(code, kept, ptx::permute(table.x, table.y, indices));
+    high.words[s][1] =
+        ptx::mask_and_merge(code << 4, kSigns, ptx::permute(table.x, table.y, indices >> 16));
+  }
+  if (is_verbatim) {
+    const u32 entry = (flags >> 8) + __popc(flags & place.earlier_pairs);
+    const uint4 rest = side.vector(ptx::multiply_add(entry, tile::kSideEntryBytes, place.side));
+#pragma unroll
+    for (u32 s = 0; s < tile::kSlices; ++s) high.words[s][1] = word_of(rest, s);
+  }
+  return high;
+}
+
+// Each kind of tile rebuilds from a stage: the two low planes, its upper part, and side entries.
 struct PaletteTile {
-  static constexpr u32 kBytes = tile::kBytes;
+  static constexpr u32 kUpperBytes = tile::kCodeBytes;
   static constexpr u32 kMostSideBytes = tile::kMostSideBytes;
 
-  template <class Memory>
-  static __device__ Fragment rebuild(Memory packed, Memory side, uint2 table, const Place& place) {
-    constexpr u32 kSigns = 0x80808080;
-    const u32 flags = packed.word(place.flags);
-    const uint4 codes = packed.vector(2 * tile::kPlaneBytes + place.words);
-    const uint4 low[2] = {packed.vector(place.words),
-                          packed.vector(tile::kPlaneBytes + place.words)};
-    const bool is_verbatim = flags & place.pair_bit;
-    // A selector's top bit asks for the chosen byte's sign, and a table has none. So for a verbatim
-    // pair the first look-up gives zero, and the whole code word is kept instead of its signs.
-    const u32 blank = is_verbatim ? 0x8888 : 0, kept = is_verbatim ? ~0u : kSigns;
-    u32 high[tile::kSlices][2];
-#pragma unroll
-    for (u32 s = 0; s < tile::kSlices; ++s) {
-      const u32 code = word_of(codes, s), indices = ptx::mask_and_merge(code, 0x77777777, blank);
-      high[s][0] = ptx::mask_and_merge(code, kept, ptx::permute(table.x, table.y, indices));
-      high[s][1] =
-          ptx::mask_and_merge(code << 4, kSigns, ptx::permute(table.x, table.y, indices >> 16));
-    }
-    if (is_verbatim) {
-      const u32 entry = (flags >> 8) + __popc(flags & place.earlier_pairs);
-      const uint4 rest = side.vector(ptx::multiply_add(entry, tile::kSideEntryBytes, place.side));
-#pragma unroll
-      for (u32 s = 0; s < tile::kSlices; ++s) high[s][1] = word_of(rest, s);
-    }
+  static __device__ Fragment rebuild(FromShared stage, uint2 table, const Place& place) {
+    const u32 flags = stage.word(tile::kLowBytes + place.flags);
+    const uint4 codes = stage.vector(tile::kLowBytes + place.words);
+    const uint4 first = stage.vector(place.words),
+                second = stage.vector(tile::kPlaneBytes + place.words);
+    const FromShared side{stage.base + tile::kLowBytes + kUpperBytes};
+    return weave(first, second, look_up(codes, flags, side, table, place));
+  }
+};
 
-    Fragment fragment;
+// The high bytes come whole, so nothing is verbatim and nothing is looked up.
+struct ExponentTile {
+  static constexpr u32 kUpperBytes = 2 * tile::kPlaneBytes;
+  static constexpr u32 kMostSideBytes = 0;
+
+  static __device__ Fragment rebuild(FromShared stage, uint2, const Place& place) {
+    HighBytes high;
 #pragma unroll
-    for (u32 s = 0; s < tile::kSlices; ++s) {
+    for (u32 half = 0; half < 2; ++half) {
+      const uint4 plane = stage.vector(tile::kLowBytes + half * tile::kPlaneBytes + place.words);
 #pragma unroll
-      for (u32 r = 0; r < 4; ++r) {
-        fragment.slices[s][r] =
-            ptx::permute(word_of(low[r / 2], s), high[s][r / 2], r % 2 ? 0x7362 : 0x5140);
-      }
+      for (u32 s = 0; s < tile::kSlices; ++s) high.words[s][half] = word_of(plane, s);
     }
-    return fragment;
+    return weave(stage.vector(place.words), stage.vector(tile::kPlaneBytes + place.words), high);
   }
 };
 
 // The benchmark's control: one plane of plain BF16 for each slice, and nothing to rebuild.
 struct DenseTile {
-  static constexpr u32 kBytes = tile::kSlices * tile::kPlaneBytes;
+  static constexpr u32 kUpperBytes = 2 * tile::kPlaneBytes;
   static constexpr u32 kMostSideBytes = 0;
 
-  template <class Memory>
-  static __device__ Fragment rebuild(Memory packed, Memory, uint2, const Place& place) {
+  static __device__ Fragment rebuild(FromShared stage, uint2, const Place& place) {
     Fragment fragment;
 #pragma unroll
     for (u32 s = 0; s < tile::kSlices; ++s) {
-      const uint4 slice = packed.vector(s * tile::kPlaneBytes + place.words);
+      const uint4 slice = stage.vector(s * tile::kPlaneBytes + place.words);
 #pragma unroll
       for (u32 r = 0; r < 4; ++r) fragment.slices[s][r] = word_of(slice, r);
     }

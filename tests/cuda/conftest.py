@@ -91,6 +91,7 @@ def torch_device(place, monkeypatch):
     )
     monkeypatch.setitem(backends.BACKENDS, "cpu", backends.cuda)
     monkeypatch.setattr(backends.cuda, "_arrivals", {})
+    monkeypatch.setattr(backends.lookahead, "_thread", backends.lookahead._ThreadState())
     monkeypatch.setattr(selection, "verdict", lambda *_: selection.Verdict(True, "taken on trust"))
     monkeypatch.setattr(
         backends.cuda, "launcher_and_stream", lambda _: (selection.launcher_for(0), 7)

@@ -13,7 +13,7 @@ from unweight.cuda.hopper import Hopper
 from unweight.cuda.schedule import Schedule
 from unweight.cuda.selfcheck import Trial, WrongAnswer, to_floats
 from unweight.cuda.triton_build import compile_kernel
-from unweight.cuda.variants import HOPPER_DECODE, HOPPER_MATMULS
+from unweight.cuda.variants import HOPPER_MATMULS
 
 from ptx import Fault
 from samples import gaussian, with_outliers
@@ -105,11 +105,11 @@ FAULTS = {
     "the descriptor's swizzle": ({"kSwizzle128 = 1u << 30": "kSwizzle128 = 2u << 30"}, "wrong"),
     "the descriptor's stride": ({"kStride = 1024 >> 4": "kStride = 512 >> 4"}, "wrong"),
     "too many bytes expected": (
-        {"Tile::kBytes + side_bytes)": "Tile::kBytes + side_bytes + 16)"},
+        {"kTileBytes + side_bytes)": "kTileBytes + side_bytes + 16)"},
         "deadlock",
     ),
     "too few bytes expected": (
-        {"kActivationBytes + Tile::kBytes + side_bytes)": "Tile::kBytes + side_bytes)"},
+        {"kActivationBytes + kTileBytes + side_bytes)": "kTileBytes + side_bytes)"},
         "race|deadlock",
     ),
     "an unaligned ring": ({"(start + kAlignment - 1) & -kAlignment": "start"}, "multiple of 1024"),
@@ -122,8 +122,10 @@ FAULTS = {
 
 def run_ours(executor, monkeypatch, binary):
     """Two tiles over three blocks, with rings that wrap, twice so that one launch starts early."""
-    variant, decoder = HOPPER_MATMULS[1], compiler.binary(HOPPER_DECODE, "sm_90a")
-    monkeypatch.setattr(compiler, "binary", lambda v, arch: binary if v == variant else decoder)
+    variant, others = HOPPER_MATMULS[1], compiler.binary
+    monkeypatch.setattr(
+        compiler, "binary", lambda v, arch: binary if v == variant else others(v, arch)
+    )
     trial = Trial(Hopper(executor.device, (variant,)), with_outliers(256, 704))
     multiply = trial.launcher.multiply
 
@@ -144,7 +146,7 @@ def test_planted_faults_are_caught(executor, monkeypatch, fault):
     edits, message = FAULTS[fault]
     sources = nvrtc.read_sources()
     for old, new in edits.items():
-        (name,) = (name for name, text in sources.items() if old in text)
+        (name,) = (n for n, text in sources.items() if old in text and n != "huffman.cu")
         sources[name] = sources[name].replace(old, new)
     monkeypatch.setattr(nvrtc, "SLOW_WGMMA", "never printed")  # ptxas notices some of these too.
     binary = nvrtc.build(HOPPER_MATMULS[1], sources)

@@ -114,20 +114,22 @@ def test_a_nan_stays_in_its_row(place, backend):
 
 @pytest.mark.parametrize("variant", HOPPER_MATMULS, ids=lambda v: v.name)
 def test_the_control_multiplies_uncompressed_tiles(place, variant):
-    bits, control = gaussian(130, 130), variant._replace(compressed=False)
+    bits, control = gaussian(130, 130), variant._replace(tile="dense")
     trial = Trial(place.launcher("hopper"), bits)
     trial.launcher = Hopper(place.device, (control,))
-    trial.packed = Allocation.upload(place.device, dense_tiles(bits))
+    tiles = Allocation.upload(place.device, dense_tiles(bits))
+    trial.tiled = trial.matrix._replace(address=tiles.address, tile="dense")
     trial.check_product(gaussian(3, 130), None, forcing(control, bits, 3))
 
 
 def test_each_weight_byte_is_copied_once(executor):
-    bits = with_outliers(300, 640)
+    bits = with_outliers(384, 640)
     trial = Trial(executor.launcher("hopper"), bits)
     trial.multiply(gaussian(16, 640))
     region, _ = executor.stand_in.memory.find(np.array([trial.packed.address]), 1)
     at = offsets(*bits.shape)
-    assert region.bytes_copied == at.tables + trial.packed.size - at.side
+    side_bytes = (trial.packed.size - at.side) // 64 * 64
+    assert region.bytes_copied == at.tables + trial.matrix.upper_bytes("palette") + side_bytes
 
 
 @pytest.mark.gpu

@@ -7,9 +7,16 @@ import subprocess
 import pytest
 
 from unweight.cuda import binaries, compiler, nvrtc
-from unweight.cuda.variants import HOPPER_MATMULS, VARIANTS
+from unweight.cuda.variants import (
+    HOPPER_EXPONENT_MATMULS,
+    HOPPER_MATMULS,
+    HUFFMAN_DECODER,
+    VARIANTS,
+)
 from unweight.errors import UnweightError
 
+MATMULS = [*HOPPER_MATMULS, *HOPPER_EXPONENT_MATMULS]
+EVERY_VARIANT = list(dict.fromkeys([*VARIANTS["hopper"], *VARIANTS["triton"]]))
 WEIGHTS_PER_THREAD_AND_STEP = 128 * 64 // 256
 SM_SHARED_BYTES, RESERVED_SHARED_BYTES = 228 << 10, 1 << 10
 
@@ -34,7 +41,7 @@ def main_loop(lines):
     raise AssertionError("there is no loop")
 
 
-@pytest.mark.parametrize("variant", HOPPER_MATMULS, ids=lambda v: v.name)
+@pytest.mark.parametrize("variant", MATMULS, ids=lambda v: v.name)
 def test_main_loop(variant, tmp_path):
     loop = main_loop(disassemble(variant, tmp_path))
     if variant.tokens <= 16:
@@ -47,9 +54,7 @@ def test_main_loop(variant, tmp_path):
     assert kinds == ["WARPGROUP.ARRIVE", *["HGMMA"] * 4, "WARPGROUP.DEPBAR"]
 
 
-@pytest.mark.parametrize(
-    "variant", [*VARIANTS["hopper"], *VARIANTS["triton"]], ids=lambda v: v.name
-)
+@pytest.mark.parametrize("variant", EVERY_VARIANT, ids=lambda v: v.name)
 def test_no_local_memory(variant, tmp_path):
     assert compiler.binary(variant, "sm_90a").spill_bytes == 0
     assert not [
@@ -57,7 +62,7 @@ def test_no_local_memory(variant, tmp_path):
     ]
 
 
-@pytest.mark.parametrize("variant", HOPPER_MATMULS, ids=lambda v: v.name)
+@pytest.mark.parametrize("variant", MATMULS, ids=lambda v: v.name)
 def test_blocks_fit_an_sm(variant):
     binary = compiler.binary(variant, "sm_90a")
     assert variant.blocks_per_sm * (binary.shared_bytes + RESERVED_SHARED_BYTES) <= SM_SHARED_BYTES
@@ -66,6 +71,12 @@ def test_blocks_fit_an_sm(variant):
     # A warpgroup that asks for more registers than the others give back would wait for ever.
     if counts := dict(re.findall(r"setmaxnreg\.(inc|dec)\S* (\d+)", binary.ptx)):
         assert 2 * int(counts["inc"]) + int(counts["dec"]) <= 3 * binary.registers
+
+
+def test_a_decoder_block_fits_beside_a_narrow_matmul():
+    both = [compiler.binary(variant, "sm_90a") for variant in (HUFFMAN_DECODER, HOPPER_MATMULS[3])]
+    assert sum(binary.threads * binary.registers for binary in both) <= 1 << 16
+    assert sum(binary.shared_bytes + RESERVED_SHARED_BYTES for binary in both) <= SM_SHARED_BYTES
 
 
 def test_a_serialised_wgmma_fails_the_build():
@@ -79,7 +90,7 @@ def test_a_serialised_wgmma_fails_the_build():
 
 def test_compile_fills_a_cache_that_needs_no_compiler(cli, tmp_path, monkeypatch):
     kernels = cli.json("compile", "--arch", "sm_90a", "-o", "out")["kernels"]
-    variants = [*VARIANTS["hopper"], *VARIANTS["triton"]]
+    variants = EVERY_VARIANT
     assert [kernel["name"] for kernel in kernels] == [variant.name for variant in variants]
     assert all(kernel["registers"] > 0 for kernel in kernels)
     assert len(list(tmp_path.glob("out/*.ptx"))) == len(variants)
@@ -96,7 +107,8 @@ def test_other_cards_get_the_very_ptx_that_is_tested(cli, arch, tmp_path):
     assert "Registers" in cli("compile", "--arch", arch, "-o", "out").stdout
     for variant in VARIANTS["triton"]:
         binary = binaries.load(variant.name, arch, tmp_path / "out")
-        assert binary.ptx == compiler.binary(variant, "sm_90a").ptx
+        # The decoder is compiled for each card, and there the self-check answers for it.
+        assert variant == HUFFMAN_DECODER or binary.ptx == compiler.binary(variant, "sm_90a").ptx
         assert binary.shared_bytes <= 99 << 10
 
 

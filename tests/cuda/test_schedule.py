@@ -6,10 +6,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from unweight import _native
 from unweight.codec import palette
 from unweight.cuda import schedule as model
-from unweight.cuda.tiles import offsets, pack_tiles
+from unweight.cuda.tiles import PALETTE_TILE_BYTES, offsets, pack_tiles
 from unweight.cuda.variants import HOPPER_MATMULS
 
 from samples import gaussian
@@ -40,7 +39,7 @@ def packed(columns):
     bits.reshape(-1)[np.random.default_rng(0).integers(0, bits.size, bits.size // 6400)] = 0x0100
     payload, at = palette.pack(bits), offsets(*bits.shape)
     starts = pack_tiles(payload, *bits.shape)[at.side_starts :][: 4 * (8 * at.steps + 1)]
-    return _native.TILE_BYTES + 64 * np.diff(starts.view(np.uint32)).reshape(8, -1), payload.size
+    return PALETTE_TILE_BYTES + 64 * np.diff(starts.view(np.uint32)).reshape(8, -1), payload.size
 
 
 @pytest.mark.parametrize(("rows", "columns"), SHAPES)
@@ -62,11 +61,11 @@ def recount(variant, schedule):
     """The cycles of the busiest block, span by span, where the launcher uses a closed form."""
     blocks, sums_bytes = all_spans(schedule), 4 * 128 * variant.tokens
     sharers = Counter(tile for block in blocks for tile, *_ in block)
-    step_bytes = _native.TILE_BYTES + 128 * variant.tokens
+    step_bytes = PALETTE_TILE_BYTES + 128 * variant.tokens
     step = max(4 * variant.tokens, step_bytes / model.L2_BYTES_PER_CYCLE)
     total_steps = sum(end - first for block in blocks for _, first, end in block)
     from_hbm = (
-        total_steps / schedule.token_tiles * _native.TILE_BYTES / SMS / model.HBM_BYTES_PER_CYCLE
+        total_steps / schedule.token_tiles * PALETTE_TILE_BYTES / SMS / model.HBM_BYTES_PER_CYCLE
     )
 
     def cycles(block):

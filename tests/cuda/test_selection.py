@@ -88,7 +88,7 @@ def test_other_cards_get_triton(child, stand_in, monkeypatch):
 def test_the_selfcheck_notices_a_kernel_that_does_nothing(stand_in, monkeypatch, capsys):
     monkeypatch.setattr(Hopper, "multiply", lambda *_: None)
     assert selfcheck.main("0", "hopper") == selfcheck.FAILED
-    assert "matmul_t8_s6: 1005 of 1005 outputs are wrong" in capsys.readouterr().err
+    assert "palette_t8_s6: 1005 of 1005 outputs are wrong" in capsys.readouterr().err
 
 
 def test_the_real_child_process_reports_a_missing_device(executor):

@@ -6,14 +6,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch import nn
 
 import unweight
 from unweight.cuda import selection
-from unweight.torch import backends
+from unweight.plans import Choice, Knob
+from unweight.torch import backends, planning
 from unweight.tuning import graphs
+from unweight.tuning.budget import Footprint
 
 from samples import with_every_pattern, with_outliers
-from tensors import assert_same_bits, dense_linear, normal
+from tensors import assert_same_bits, dense_linear, normal, save_llama
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 IDS = torch.tensor([[1, 50, 7, 150, 3]])
@@ -29,47 +32,116 @@ def backend(request, place, monkeypatch):
 @pytest.fixture
 def cpu_logits(cli):
     """Of a tiny random Llama, which is left in ./bundle."""
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        vocab_size=151,
-        hidden_size=64,
-        intermediate_size=140,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        tie_word_embeddings=True,
-    )
-    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained("source")
+    save_llama("source")
     cli("compress", "source", "-o", "bundle")
     with torch.no_grad():
         return unweight.from_pretrained("bundle")(IDS).logits
 
 
 @torch.no_grad()
-def test_llama_gives_the_cpu_backends_logits(cpu_logits, backend, torch_device):
-    model = unweight.from_pretrained("bundle", device_map=torch_device)
+def test_llama_gives_the_cpu_backends_logits(cpu_logits, backend, resident, torch_device):
+    model = unweight.from_pretrained("bundle", resident, device_map=torch_device)
     assert model.lm_head.packed is model.model.embed_tokens.packed
-    assert model.lm_head.packed.payload.dtype == backends.cuda.PAYLOAD_DTYPE
+    assert model.lm_head.packed.payload.dtype == backends.cuda.PAYLOAD_DTYPES[resident]
     assert selection.launcher_for(0).name == backend
     logits = model(IDS.to(torch_device)).logits.cpu()
     torch.testing.assert_close(logits, cpu_logits, atol=0.01, rtol=0.01)
 
 
 @torch.no_grad()
-def test_exact_logits_are_identical(cpu_logits, torch_device):
-    model = unweight.from_pretrained("bundle", exact=True).to(torch_device)
+def test_exact_logits_are_identical(cpu_logits, resident, torch_device):
+    model = unweight.from_pretrained("bundle", resident, exact=True).to(torch_device)
     original = transformers.AutoModelForCausalLM.from_pretrained("source").to(torch_device)
     ids = IDS.to(torch_device)
     assert_same_bits(model(ids).logits, original(ids).logits)
 
 
-def test_there_and_back(torch_device, monkeypatch):
+def test_there_and_back(torch_device, resident, monkeypatch):
     dense = dense_linear(with_every_pattern(600, 129))
-    layer = unweight.Linear.from_linear(dense).to(torch_device)
-    assert layer.packed.payload.dtype == backends.cuda.PAYLOAD_DTYPE
+    layer = unweight.Linear.from_linear(dense, resident).to(torch_device)
+    assert layer.packed.payload.dtype == backends.cuda.PAYLOAD_DTYPES[resident]
     monkeypatch.setitem(backends.BACKENDS, "cpu", backends.cpu)
-    assert layer.cpu().packed.payload.dtype == backends.cpu.PAYLOAD_DTYPE
+    assert layer.cpu().packed.payload.dtype == backends.cpu.PAYLOAD_DTYPES[resident]
     assert_same_bits(layer.weight, dense.weight)
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        pairs = (
+            [dense_linear(with_outliers(16, 16, seed=2 * i + j)) for j in range(2)]
+            for i in range(4)
+        )
+        self.layers = nn.ModuleList(nn.Sequential(*pair) for pair in pairs)
+
+    def forward(self, x, order):
+        return torch.stack([self.layers[i](x) for i in order])
+
+
+@pytest.fixture
+def stacks(torch_device):
+    """A stack of hard layers with one easy one, and the same with all easy."""
+    easy = unweight.compress_model(Stack())
+    mixed = unweight.compress_model(Stack(), "huffman")
+    for linear in mixed.layers[1]:
+        linear.packed.place(linear.packed.payload.device, "palette")
+    mixed.layers[2][0].choices = ((2, Choice("exponent", "t16", 1)),)
+    return mixed.to(torch_device), easy.to(torch_device)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (3, 0, 0, 2, 1, 2), (0,)])
+def test_hard_layers_in_any_order(stacks, torch_device, place, order):
+    mixed, easy = stacks
+    x = normal(2, 16).to(torch_device)
+    expected = easy(x, order)
+    if stand_in := place.stand_in:
+        stand_in.streams.order, stand_in.streams.watched = (
+            min,
+            7,
+        )  # Side streams run only if awaited.
+        stand_in.launches.clear()
+    assert_same_bits(copy.deepcopy(mixed)(x, order), expected)
+    if stand_in:
+        assert {stream == 7 for name, stream, _ in stand_in.launches if name != "matmul"} == {False}
+        assert stand_in.streams.is_idle
+    assert_same_bits(mixed.layers[order[0]](x), expected[0])  # Outside a pass it decodes in line.
+
+
+@pytest.mark.parametrize("place", ["executor"], indirect=True)
+def test_a_pass_that_fails_leaves_nothing_running(stacks, place):
+    place.stand_in.streams.order, place.stand_in.streams.watched = min, 7
+    with torch.no_grad(), pytest.raises(IndexError):
+        stacks[0](normal(2, 16), (0, 9))
+    assert place.stand_in.streams.is_idle
+
+
+@pytest.mark.parametrize("place", ["executor"], indirect=True)
+def test_the_budget_counts_the_slots_that_a_pass_takes(stacks, torch_device):
+    mixed, _ = stacks
+    choices = {Knob("layers.*.0", "huffman"): Choice("exponent")}
+    planning.set_choices(planning.linears_by_knob(mixed), {2: choices})
+    sizes = []
+    mixed.layers[3].register_forward_hook(
+        lambda *_: sizes.append(backends.lookahead._thread.run._scratch.nbytes)
+    )
+    with torch.no_grad():
+        mixed(normal(2, 16), range(4))
+    hard = ("layers.0", "layers.2", "layers.3")
+    assert sizes == [Footprint(mixed, torch_device).scratch_bytes(hard, 2, choices)]
+
+
+@pytest.mark.parametrize("place", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+@torch.no_grad()
+def test_background_decoding_in_a_graph(stacks):
+    (mixed, easy), x, graph = stacks, normal(2, 16).cuda(), torch.cuda.CUDAGraph()
+    mixed(x, range(4))
+    with torch.cuda.graph(graph):
+        out = mixed(x, range(4))
+    for _ in range(3):
+        x.normal_()
+        graph.replay()
+        assert_same_bits(out, easy(x, range(4)))
 
 
 @pytest.fixture
@@ -147,10 +219,26 @@ def test_the_gpu_benchmarks_compute_the_right_things(torch_device, monkeypatch):
     layers, model = (runpy.run_path(BENCHMARKS / f"gpu_{n}.py") for n in ("layers", "model"))
     monkeypatch.setitem(layers["Rivals"].__init__.__globals__, "ROTATED_BYTES", 0)
     (result,) = layers["bench_layer"]((64, 32, 128), [3], torch_device)
-    assert set(result["times_cublas"]) == {"cublas", "fused", "control"}
+    assert set(result["times_cublas"]) == {"cublas", "control", *layers["PIPELINES"]}
     assert result["relative_error"] < 3e-3
     (result,) = model["bench_model"](model["Sizes"](1, 64, 128, 4, 2, 100, 8), [2], torch_device)
     assert result["logits_relative_difference"] < 2e-2
+
+
+@pytest.mark.parametrize("place", ["executor"], indirect=True)
+def test_the_gpu_benchmark_tunes_a_plan(torch_device, monkeypatch):
+    def planted(rivals, rounds=0, replays=0):
+        down = next(iter(rivals.values())).func.layers[-1].down_proj
+        return dict.fromkeys(rivals, 1 if down.choice_for(2) == Choice("exponent", "t16", 1) else 2)
+
+    monkeypatch.setattr(graphs, "graph_seconds", planted)
+    model = runpy.run_path(BENCHMARKS / "gpu_model.py")
+    sizes = model["Sizes"](1, 64, 128, 4, 2, 100, 8)
+    report = model["tune_model"](sizes, [2], torch_device)
+    assert report["tokens_per_second"] == {2: (1, pytest.approx(2))}
+    assert (
+        'down_proj" = { pipeline = "exponent", kernel = "t16", decoder_sms = 1 }' in report["plan"]
+    )
 
 
 def test_a_device_that_is_not_there(cli, cpu_logits, monkeypatch):

@@ -144,6 +144,19 @@ def _shuffle(warp, parts, out, value, lane, clamp, members):
     warp.set(in_range or "_", np.ones(32, bool))
 
 
+def _funnel_shift(warp, parts, out, low, high, count):
+    if parts[1:] != ("r", "wrap", "b32"):
+        raise Fault("unknown instruction: a funnel shift")
+    joined = warp.get(high, "u32").astype(np.uint64) << 32 | warp.get(low, "u32")
+    warp.set(out, (joined >> (warp.get(count, "u32") & 31)).astype(np.uint32))
+
+
+def _ballot(warp, parts, out, predicate, members):
+    if parts[1:] != ("sync", "ballot", "b32") or set(warp.each(members)) != {warp.lanes}:
+        raise Fault("unknown instruction: a vote, or one by part of a warp")
+    warp.set(out, np.full(32, warp.guarded(warp.lanes, predicate)))
+
+
 def _elect(warp, parts, out, members):
     leader = warp.mask.argmax()
     lane, is_leader = out.split("|")
@@ -182,6 +195,8 @@ HANDLERS = {
     "cvt": _convert,
     "cvta": _convert_address,
     "shfl": _shuffle,
+    "shf": _funnel_shift,
+    "vote": _ballot,
     "elect": _elect,
     "trap": _trap,
 }

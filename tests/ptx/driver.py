@@ -19,6 +19,7 @@ from ptx.global_memory import SETTLED, GlobalMemory
 from ptx.machine import Grid
 from ptx.movement import TensorMap
 from ptx.parse import parse
+from ptx.streams import Streams
 
 HAS_REAL_DRIVER = bool(ctypes.util.find_library("cuda"))
 MOST_SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
@@ -29,7 +30,8 @@ class StandIn:
     def __init__(self, monkeypatch, sms=3, capability=90):
         self.sms, self.capability = sms, capability
         self.memory, self.rng = GlobalMemory(), random.Random(0)
-        self.calls, self.launches = [], []
+        self.calls, self.launches, self.grids = [], [], []
+        self.streams = Streams()
         self.capture = 0
         self._contexts, self._ptx, self._handles, self._shared_limits = [0], {}, [None], {}
         for name in dir(self):
@@ -49,7 +51,7 @@ class StandIn:
             if not HAS_REAL_DRIVER:
                 with contextlib.suppress(RuntimeError):
                     real(*args)
-            needs_context = name.startswith(("cuM", "cuF", "cuL", "cuT", "cuCtxSync"))
+            needs_context = name.startswith(("cuM", "cuF", "cuL", "cuT", "cuE", "cuS", "cuCtxSync"))
             if needs_context and self._contexts[-1] != CONTEXT:
                 return api.CUresult.CUDA_ERROR_INVALID_CONTEXT, None
             self.calls.append(name)
@@ -91,7 +93,29 @@ class StandIn:
         return api.CUcontext(self._contexts.pop())
 
     def cuCtxSynchronize(self):
+        self.streams.finish()
         self.memory.end_kernel(started_early=False)
+
+    def cuStreamCreate(self, flags):
+        assert flags == api.CUstream_flags.CU_STREAM_NON_BLOCKING.value
+        self._handles.append(None)
+        return api.CUstream(1000 + len(self._handles))
+
+    def cuEventCreate(self, flags):
+        self._handles.append(None)
+        return api.CUevent(len(self._handles))
+
+    def cuStreamDestroy(self, stream):
+        pass
+
+    def cuEventDestroy(self, event):
+        pass
+
+    def cuEventRecord(self, event, stream):
+        self.streams.record(event, stream)
+
+    def cuStreamWaitEvent(self, stream, event, flags):
+        self.streams.wait(event, stream)
 
     def cuStreamGetCaptureInfo(self, stream):
         return api.CUstreamCaptureStatus(int(self.capture > 0)), api.cuuint64_t(self.capture), None
@@ -118,8 +142,11 @@ class StandIn:
         ctypes.memmove(to, source, size)
 
     def cuMemsetD8Async(self, to, value, size, stream):
-        self._written_by_host(to, size)
-        ctypes.memset(to, value, size)
+        def fill():
+            self._written_by_host(to, size)
+            ctypes.memset(to, value, size)
+
+        self.streams.submit(stream, fill)
 
     def cuModuleLoadData(self, cubin):
         self._handles.append(self._ptx[cubin])
@@ -161,4 +188,6 @@ class StandIn:
         )
         self.launches.append((self._handles[int(function)][1], int(config.hStream), early))
         shape = config.gridDimX, config.blockDimX, config.sharedMemBytes
-        Grid(program, self.memory, parameters, *shape, early).run(self.rng)
+        self.grids.append(config.gridDimX)
+        grid = Grid(program, self.memory, parameters, *shape, early)
+        self.streams.submit(int(config.hStream), lambda: grid.run(self.rng))

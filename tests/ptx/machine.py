@@ -24,6 +24,7 @@ CONVERGENT = {
     "setmaxnreg",
     "shfl",
     "stmatrix",
+    "vote",
     "wgmma",
 }
 MOST_INSTRUCTIONS = 5_000_000

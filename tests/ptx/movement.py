@@ -160,5 +160,5 @@ HANDLERS = {
     "st": _store,
     "atom": _atomic,
     "cp": _copy,
-    "prefetch": lambda warp, parts, address: expect(parts, "tensormap"),
+    "prefetch": lambda warp, parts, address: expect(parts, "tensormap", "global", "L1"),
 }

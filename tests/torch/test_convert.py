@@ -34,9 +34,9 @@ def test_in_place_with_ties_and_hooks_kept(tied):
     assert dense_weight() is None
 
 
-def test_embedding_look_up(isa, tied):
+def test_embedding_look_up(isa, resident, tied):
     dense = copy.deepcopy(tied[0])
-    embedding = unweight.compress_model(tied)[0]
+    embedding = unweight.compress_model(tied, resident)[0]
     everything = torch.randperm(6000).view(60, 100)
     for ids in (everything, everything.T.int(), torch.tensor(3), everything[:0]):
         assert_same_bits(embedding(ids), dense(ids))

@@ -11,6 +11,7 @@ from torch.nn.utils import prune
 
 import unweight
 from unweight import _native
+from unweight.plans import FULL_DECODE, RESIDENT_FORMS
 from unweight.torch.backends import cpu
 
 from samples import EVERY_BF16, with_every_pattern, with_outliers
@@ -23,9 +24,9 @@ def our_own_kernels(monkeypatch):
 
 
 @pytest.fixture
-def pair():
+def pair(resident):
     dense = dense_linear(with_outliers(70, 200), bias=True)
-    return dense, unweight.Linear.from_linear(dense)
+    return dense, unweight.Linear.from_linear(dense, resident)
 
 
 def assert_near(layer, dense, x):
@@ -45,9 +46,9 @@ def assert_near(layer, dense, x):
     "shape", [(1, 1), (7, 63), (13, 65), (101, 333), (1300, 1000), (35, 40000)]
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_product_at_every_kernel_boundary(isa, shape, dtype):
+def test_product_at_every_kernel_boundary(isa, resident, shape, dtype):
     dense = dense_linear(with_outliers(*shape), bias=shape[0] % 2)
-    layer = unweight.Linear.from_linear(dense)
+    layer = unweight.Linear.from_linear(dense, resident)
     for tokens in (1, 2, 3, 4, 5, 7, 12, 13, 16, 17, 25, 33, 257):
         assert_near(layer, dense, normal(tokens, shape[1]).to(dtype))
 
@@ -62,9 +63,9 @@ def test_identity_returns_every_normal_weight_exactly(isa, tokens):
     assert_same_bits(torch.cat(parts).T, dense.weight)
 
 
-def test_weight_decodes_every_bit_pattern(isa):
+def test_weight_decodes_every_bit_pattern(isa, resident):
     dense = dense_linear(with_every_pattern(2500, 250))
-    assert_same_bits(unweight.Linear.from_linear(dense).weight, dense.weight)
+    assert_same_bits(unweight.Linear.from_linear(dense, resident).weight, dense.weight)
 
 
 @pytest.mark.parametrize("tokens", [1, 20])
@@ -77,8 +78,8 @@ def test_infinity_and_nan_stay_in_their_rows(isa, tokens):
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 9, 40])
-def test_output_does_not_depend_on_threads(isa, tokens):
-    layer = unweight.Linear.from_linear(dense_linear(with_outliers(1101, 1000)))
+def test_output_does_not_depend_on_threads(isa, resident, tokens):
+    layer = unweight.Linear.from_linear(dense_linear(with_outliers(1101, 1000)), resident)
     x, threads = normal(tokens, 1000).float(), torch.get_num_threads()
     expected = layer(x)
     try:
@@ -95,12 +96,29 @@ def test_output_does_not_depend_on_threads(isa, tokens):
             assert_same_bits(y, expected)
 
 
-def test_panels_for_processors_with_bf16_instructions(monkeypatch):
+def test_panels_for_processors_with_bf16_instructions(monkeypatch, resident):
     monkeypatch.setattr(cpu, "TORCH_HAS_BF16_KERNELS", True)
     monkeypatch.setattr(cpu, "PANEL_BYTES_PER_THREAD", 1 << 16)
     monkeypatch.delattr(_native, "matrix_multiply")
     dense = dense_linear(with_outliers(700, 1000), bias=True)
-    assert_near(unweight.Linear.from_linear(dense), dense, normal(3, 5, 1000))
+    assert_near(unweight.Linear.from_linear(dense, resident), dense, normal(3, 5, 1000))
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 30])
+def test_every_choice_that_the_tuner_may_make(resident, tokens):
+    dense = dense_linear(with_outliers(150, 1000), bias=True)
+    layer = unweight.Linear.from_linear(dense, resident)
+    for choice in (*cpu.choices(torch.device("cpu"), resident, tokens), FULL_DECODE):
+        layer.choices = ((tokens, choice),)
+        assert_near(layer, dense, normal(tokens, 1000))
+
+
+@pytest.mark.parametrize("bits", [with_outliers(99, 1600), np.zeros((50, 70), np.uint16)])
+def test_both_forms_give_the_same_bits(isa, bits):
+    palette, huffman = (unweight.Linear.from_linear(dense_linear(bits), r) for r in RESIDENT_FORMS)
+    for tokens in (1, 6, 40):
+        x = normal(tokens, bits.shape[1]).float()
+        assert_same_bits(huffman(x), palette(x))
 
 
 INPUTS = {
@@ -122,10 +140,10 @@ def test_input_layouts(pair, x):
 
 
 @pytest.mark.parametrize("shape", [(0, 5), (5, 0)])
-def test_empty_weights(shape):
+def test_empty_weights(shape, resident):
     dense = dense_linear(np.zeros(shape, np.uint16), bias=True)
     x = normal(2, shape[1])
-    assert_same_bits(unweight.Linear.from_linear(dense)(x), dense(x))
+    assert_same_bits(unweight.Linear.from_linear(dense, resident)(x), dense(x))
 
 
 def test_bad_arguments(pair):

@@ -1,4 +1,4 @@
-"""Writes a folder so that its name always holds the old contents or the new, whole."""
+"""Writes a folder or a file so that its name always holds the old contents or the new, whole."""
 
 import ctypes
 import fcntl
@@ -29,19 +29,41 @@ def staged_folder(
             raise UnweightError(f"{target}: is or holds the input, {source}; choose another output")
     staging = final.with_name(f".{final.name}{roles.STAGING_SUFFIX}")
     new, old = staging / "new", staging / "old"
+    with _naming(target), _parents(staging), _locked(staging, target):
+        try:
+            _clear(new, old, final)
+            _check_replaceable(target, names, force)
+            new.mkdir()
+            yield new
+            _sync_tree(new)
+            _check_replaceable(target, names, force)  # Hours may have passed.
+            _move_into_place(new, old, final)
+            _sync(final.parent)
+        finally:
+            _clear(new, old, final)
+
+
+@contextmanager
+def staged_file(target: Path) -> Iterator[Path]:
+    """Yield an empty file that replaces `target` if the block succeeds, and vanishes if not."""
+    final = Path(os.path.realpath(target))
+    staging = final.with_name(f".{final.name}{roles.STAGING_SUFFIX}")
+    draft = staging / "new"
+    with _naming(target), _parents(staging), _locked(staging, target):
+        try:
+            draft.write_bytes(b"")
+            yield draft
+            _sync(draft)
+            draft.replace(final)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _naming(target: Path) -> Iterator[None]:
+    """The user knows the target, and not the hidden names that stand for it."""
     try:
-        with _parents(staging), _locked(staging, target):
-            try:
-                _clear(new, old, final)
-                _check_replaceable(target, names, force)
-                new.mkdir()
-                yield new
-                _sync_tree(new)
-                _check_replaceable(target, names, force)  # Hours may have passed.
-                _move_into_place(new, old, final)
-                _sync(final.parent)
-            finally:
-                _clear(new, old, final)
+        yield
     except OSError as error:
         is_ours = not error.filename or roles.STAGING_SUFFIX in str(error.filename)
         raise UnweightError(f"{target if is_ours else error.filename}: {error.strerror}") from None

@@ -130,14 +130,17 @@ class Bundle:
         list(ordered_map(lambda job: job[0].decode(job[1]), jobs, self.threads))
         return out
 
-    def read_payload(self, blob: int, label: str, columns: int) -> Bytes:
-        """A BF16 matrix in palette form: mapped if it is stored so, else recoded chunk by chunk."""
+    def read_payload(self, blob: int, label: str, columns: int, to_keep: bool = True) -> Bytes:
+        """A BF16 matrix in palette form: mapped if it is stored so, else recoded chunk by chunk.
+
+        One that is not `to_keep` is read instead, as mapped pages would stay with the process.
+        """
         pieces = self._pieces(blob, label)
         sizes = [piece.chunk.source_bytes for piece in pieces]
         if any(size % (2 * columns) for size in sizes):
             raise CorruptBundle(f"{self.folder / MANIFEST_NAME}: cuts {label} inside a row")
         if all(piece.chunk.encoding == "palette" for piece in pieces):
-            return self._map_payload(pieces, columns)
+            return self._map_payload(pieces, columns, to_keep)
         return palette.join_payload(self._recode(pieces, columns), sizes, columns)
 
     def _recode(self, pieces: list[Piece], columns: int) -> Iterator[Bytes]:
@@ -162,9 +165,12 @@ class Bundle:
             yield chunk
             self._spare_buffers.append(buffer)
 
-    def _map_payload(self, pieces: list[Piece], columns: int) -> Bytes:
+    def _map_payload(self, pieces: list[Piece], columns: int, to_keep: bool) -> Bytes:
         container, start = pieces[0].container, pieces[0].offset
-        payload = container.map(start, sum(piece.chunk.stored_bytes for piece in pieces))
+        size = sum(piece.chunk.stored_bytes for piece in pieces)
+        payload = (
+            container.map(start, size) if to_keep else container.read(start, size, reserve(size))
+        )
 
         def check(piece: Piece) -> None:
             stored = payload[piece.offset - start :][: piece.chunk.stored_bytes]

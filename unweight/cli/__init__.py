@@ -25,6 +25,7 @@ for command in (
     bundles.decompress,
     bundles.inspect,
     running.generate,
+    running.tune,
     running.bench,
     gpus.doctor,
     gpus.compile_kernels,

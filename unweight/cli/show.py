@@ -131,6 +131,21 @@ def generated(report: Report) -> None:
     click.echo(f"{line}; {_size(report['weight_bytes'])} of weights in memory", err=True)
 
 
+def tuned(report: Report) -> None:
+    def row(batch: Report) -> list[str]:
+        before, after = batch["tokens_per_second"].values()
+        return [str(batch["batch_size"]), f"{before:.1f}", f"{after:.1f}", f"{after / before:.2f}x"]
+
+    _say(f"Tokens/s on {report['hardware']}:")
+    _table(("Batch", "Before", "After", "Ratio"), map(row, report["batches"]))
+    if report["memory_bytes"]:
+        _say(
+            f"Memory: {_size(report['memory_bytes'])} of {_size(report['memory_budget_bytes'])}, "
+            f"scratch included, with {len(report['hard_layers'])} layers Huffman-resident"
+        )
+    _say(f"Wrote {report['plan']}")
+
+
 def benchmarked(report: Report) -> None:
     rows, columns = report["shape"]
     _say(

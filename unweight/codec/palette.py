@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from unweight import _native
 from unweight.codec.layout import Bytes, Layout, reserve
-from unweight.codec.workers import ordered_map
+from unweight.codec.workers import ordered_map, thread_count
 
 
 def size_range(source_bytes: int, columns: int) -> tuple[int, int]:
@@ -60,3 +60,10 @@ def join_payload(chunks: Iterable[Bytes], source_sizes: Iterable[int], columns: 
         payload[end : end + chunk.size] = chunk
         end += chunk.size
     return payload[:end]
+
+
+def to_huffman(payload: Bytes, rows: int, columns: int, threads: int | None = None) -> Bytes:
+    """The payload in the CPU's Huffman-resident layout, which csrc/cpu/coded_layout.h describes."""
+    out = reserve(_native.coded_bound(rows, columns))
+    _native.prefer_huge_pages(out.ctypes.data, rows * columns * 9 // 8)
+    return out[: _native.coded_pack(payload, rows, columns, out, thread_count(threads))]

@@ -9,9 +9,8 @@ from unweight.cuda import binaries, nvrtc, triton_build
 from unweight.cuda.binaries import Binary
 from unweight.cuda.variants import (
     HOPPER_ARCH,
-    HOPPER_DECODE,
     VARIANTS,
-    Helper,
+    CudaHelper,
     HopperVariant,
     Variant,
 )
@@ -33,11 +32,9 @@ def backends_for(arch: str) -> tuple[str, ...]:
 
 
 def build(variant: Variant, arch: str) -> Binary:
-    match variant:
-        case HopperVariant() | Helper(HOPPER_DECODE.name):
-            return nvrtc.build(variant)
-        case _:
-            return triton_build.build(variant, arch)
+    if isinstance(variant, HopperVariant | CudaHelper):
+        return nvrtc.build(variant, arch=arch)
+    return triton_build.build(variant, arch)
 
 
 @functools.cache
@@ -54,7 +51,8 @@ def binary(variant: Variant, arch: str) -> Binary:
 def compile_all(arch: str, folder: Path) -> list[Binary]:
     """Write every kernel that such a card may use. The folder can serve as UNWEIGHT_CACHE."""
     arch = HOPPER_ARCH if arch == "sm_90" else arch
-    built = [build(variant, arch) for name in backends_for(arch) for variant in VARIANTS[name]]
+    variants = dict.fromkeys(variant for name in backends_for(arch) for variant in VARIANTS[name])
+    built = [build(variant, arch) for variant in variants]
     for one in built:
         binaries.save(one, arch, folder)
     return built

@@ -115,6 +115,34 @@ def _free(device: Device, address: int) -> None:
         device.call("cuMemFree", address)
 
 
+class Stream:
+    """A stream of our own, which does not wait for the default one."""
+
+    def __init__(self, device: Device) -> None:
+        flags = _api().CUstream_flags.CU_STREAM_NON_BLOCKING
+        self.handle = int(device.call("cuStreamCreate", flags.value))
+        weakref.finalize(self, _destroy, device, "cuStreamDestroy", self.handle).atexit = False
+
+
+class Event:
+    def __init__(self, device: Device) -> None:
+        flags = _api().CUevent_flags.CU_EVENT_DISABLE_TIMING
+        self._device, self._handle = device, int(device.call("cuEventCreate", flags.value))
+        weakref.finalize(self, _destroy, device, "cuEventDestroy", self._handle).atexit = False
+
+    def record(self, stream: int) -> None:
+        self._device.call("cuEventRecord", self._handle, stream)
+
+    def wait(self, stream: int) -> None:
+        """Make the later work of `stream` wait. The host does not."""
+        self._device.call("cuStreamWaitEvent", stream, self._handle, 0)
+
+
+def _destroy(device: Device, function: str, handle: int) -> None:
+    with suppress(DriverError):  # The driver lets queued work finish first.
+        device.call(function, handle)
+
+
 class Kernel:
     def __init__(self, device: Device, binary: Binary, entry: str) -> None:
         self._device, self._binary = device, binary

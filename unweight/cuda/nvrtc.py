@@ -3,20 +3,23 @@
 from typing import Any
 
 from unweight.cuda.binaries import Binary, missing_extra, source_folder
-from unweight.cuda.tiles import TILE_WARPS
-from unweight.cuda.variants import HOPPER_ARCH, Helper, HopperVariant
+from unweight.cuda.variants import HOPPER_ARCH, CudaHelper, HopperVariant
 from unweight.errors import UnweightError
 
 # ptxas reports a wgmma that it had to serialise or fence as mere information, under these numbers.
 SLOW_WGMMA = "(C75"
 
 
-def build(variant: HopperVariant | Helper, sources: dict[str, str] | None = None) -> Binary:
+def build(
+    variant: HopperVariant | CudaHelper,
+    sources: dict[str, str] | None = None,
+    arch: str = HOPPER_ARCH,
+) -> Binary:
     sources = dict(sources or read_sources())
-    if isinstance(variant, Helper):
-        ptx, cubin, log = compile_source(f"{variant.name}.cu", sources)
-        return Binary(variant.name, ptx, cubin, 32 * TILE_WARPS, 0, log)
-    ptx, cubin, log = compile_source("matmul.cu", sources | {"variant.h": _header(variant)})
+    if isinstance(variant, CudaHelper):
+        ptx, cubin, log = compile_source(f"{variant.name}.cu", sources, arch=arch)
+    else:
+        ptx, cubin, log = compile_source("matmul.cu", sources | {"variant.h": _header(variant)})
     return Binary(variant.name, ptx, cubin, variant.threads, variant.shared_bytes, log)
 
 
@@ -30,7 +33,7 @@ def _header(variant: HopperVariant) -> str:
     definitions = {
         "TOKENS": variant.tokens,
         "STAGES": variant.stages,
-        "TILE": "PaletteTile" if variant.compressed else "DenseTile",
+        "TILE": f"{variant.tile.title()}Tile",
         "THREADS": variant.threads,
         "BLOCKS_PER_SM": variant.blocks_per_sm,
         "SHARED_BYTES": variant.shared_bytes,
@@ -41,7 +44,9 @@ def _header(variant: HopperVariant) -> str:
     return "".join(f"#define {name} {value}\n" for name, value in definitions.items())
 
 
-def compile_source(main: str, sources: dict[str, str], *options: str) -> tuple[str, bytes, str]:
+def compile_source(
+    main: str, sources: dict[str, str], *options: str, arch: str = HOPPER_ARCH
+) -> tuple[str, bytes, str]:
     """The PTX, the cubin and the log."""
     try:
         from cuda.bindings import nvrtc
@@ -61,7 +66,7 @@ def compile_source(main: str, sources: dict[str, str], *options: str) -> tuple[s
         return bytes(data)
 
     try:
-        flags = [f"-arch={HOPPER_ARCH}", "-std=c++17", "--ptxas-options=-v", *options]
+        flags = [f"-arch={arch}", "-std=c++17", "--ptxas-options=-v", *options]
         if nvrtc.nvrtcVersion()[1:] >= (12, 9):
             flags.append("--no-cache")  # A hit in the driver's cache would leave the log empty.
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [f.encode() for f in flags])

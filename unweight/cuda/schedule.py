@@ -4,9 +4,8 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from unweight._native import TILE_BYTES
 from unweight.codec.layout import ceil_div
-from unweight.cuda.tiles import TILE_COLUMNS, TILE_ROWS, offsets
+from unweight.cuda.tiles import PALETTE_TILE_BYTES, TILE_COLUMNS, TILE_ROWS, offsets
 from unweight.cuda.variants import HOPPER_MATMULS, HopperVariant
 
 # What one SM of an H100 does in a cycle. None of it was measured: the tensor cores' rate and HBM's
@@ -62,10 +61,10 @@ def count_cycles(variant: HopperVariant, schedule: Schedule, sms: int) -> float:
     rounds = ceil_div(whole_tiles, sms)
     step_cycles = max(
         2 * TILE_ROWS * TILE_COLUMNS * variant.tokens / FLOPS_PER_CYCLE,
-        (TILE_BYTES + 2 * variant.tokens * TILE_COLUMNS) / L2_BYTES_PER_CYCLE,
+        (PALETTE_TILE_BYTES + 2 * variant.tokens * TILE_COLUMNS) / L2_BYTES_PER_CYCLE,
     )
     busiest_steps = rounds * steps + ceil_div(split_steps, split_blocks)
-    weight_bytes = (whole_tiles * steps + split_steps) // token_tiles * TILE_BYTES
+    weight_bytes = (whole_tiles * steps + split_steps) // token_tiles * PALETTE_TILE_BYTES
     both = busiest_steps * step_cycles, weight_bytes / (sms * HBM_BYTES_PER_CYCLE)
     cycles = max(both) + UNHIDDEN_SHARE * min(both)
 
@@ -81,9 +80,13 @@ def count_cycles(variant: HopperVariant, schedule: Schedule, sms: int) -> float:
 
 
 @functools.lru_cache(maxsize=4096)
-def choose(rows: int, columns: int, tokens: int, sms: int) -> tuple[HopperVariant, Schedule]:
+def choose(
+    rows: int, columns: int, tokens: int, sms: int, tile_tokens: int = 0
+) -> tuple[HopperVariant, Schedule]:
+    """`tile_tokens` fixes the variant, if there is one of that width."""
+    variants = [v for v in HOPPER_MATMULS if v.tokens == tile_tokens] or HOPPER_MATMULS
     if tokens <= MOST_TOKENS_SPLIT_EVENLY:
-        variant = next(v for v in HOPPER_MATMULS if v.tokens >= tokens)
+        variant = next((v for v in variants if v.tokens >= tokens), variants[-1])
         return variant, next(schedules(variant, rows, columns, tokens, sms))
-    candidates = ((v, s) for v in HOPPER_MATMULS for s in schedules(v, rows, columns, tokens, sms))
+    candidates = ((v, s) for v in variants for s in schedules(v, rows, columns, tokens, sms))
     return min(candidates, key=lambda choice: count_cycles(choice[0], choice[1], sms))

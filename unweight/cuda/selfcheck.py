@@ -4,6 +4,8 @@ Usage: python -m unweight.cuda.selfcheck DEVICE BACKEND
 It is a process of its own, since a kernel that hangs or faults takes its CUDA context with it.
 """
 
+import functools
+import itertools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +17,7 @@ from unweight.cuda.driver import Allocation, Device
 from unweight.cuda.launchers import LAUNCHERS, Launcher
 from unweight.cuda.schedule import schedules
 from unweight.cuda.tiles import Product, TiledMatrix, pack_bits
-from unweight.cuda.variants import HOPPER_MATMULS, TRITON_MATMULS
+from unweight.cuda.variants import HOPPER_EXPONENT_MATMULS, HOPPER_MATMULS, TRITON_MATMULS
 from unweight.cuda.workspace import OwnWorkspace
 from unweight.errors import UnweightError
 
@@ -38,22 +40,32 @@ def to_floats(bits: Bits) -> NDArray[np.float64]:
 
 
 class Trial:
-    """One matrix on a GPU, used with arrays on the host."""
+    """One matrix on a GPU, used with arrays on the host.
 
-    def __init__(self, launcher: Launcher, bits: Bits) -> None:
+    With `decoded_tile` it is Huffman-resident, and is decoded to that kind of tile for products.
+    """
+
+    def __init__(self, launcher: Launcher, bits: Bits, decoded_tile: str | None = None) -> None:
         self.launcher, self.bits, self._device = launcher, bits, launcher.device
-        self.packed = Allocation.upload(self._device, pack_bits(bits))
+        self.packed = Allocation.upload(self._device, pack_bits(bits, bool(decoded_tile)))
+        self.matrix = TiledMatrix(self.packed.address, len(bits), bits.shape[1], bool(decoded_tile))
+        self._decoded_tile = decoded_tile
         self._workspace = OwnWorkspace(self._device, 0)
 
-    @property
-    def matrix(self) -> TiledMatrix:
-        return TiledMatrix(self.packed.address, *self.bits.shape)
+    @functools.cached_property
+    def tiled(self) -> TiledMatrix:
+        """The matrix as a matmul takes it."""
+        if not (tile := self._decoded_tile):
+            return self.matrix
+        self._uppers = self._poisoned(1, self.matrix.upper_bytes(tile) // 2)
+        self.launcher.huffman.decode(self.matrix, tile, self._uppers.address, 0, sms=2)
+        return self.matrix._replace(tile=tile, decoded_uppers=self._uppers.address)
 
     def multiply(
         self, x: Bits, bias: Bits | None = None, choice: Any = None, runs: int = 1
     ) -> Bits:
         """Runs after the first may start early, as they do in a model."""
-        matrix = self.matrix
+        matrix = self.tiled
         padded = np.pad(x, ((0, 0), (0, matrix.input_stride - matrix.columns)))
         inputs = [Allocation.upload(self._device, a) for a in (padded, bias) if a is not None]
         outs = [self._poisoned(len(x), matrix.output_stride) for _ in range(runs)]
@@ -70,11 +82,14 @@ class Trial:
         matrix = self.matrix
         count = matrix.rows if indices is None else len(indices)
         out = self._poisoned(count, matrix.dense_stride)
-        if indices is None:
-            self.launcher.decode(matrix, out.address, 0)
-        else:
+        if indices is not None:
             wanted = Allocation.upload(self._device, indices)
-            self.launcher.gather(matrix, wanted.address, count, out.address, 0)
+            source = self.launcher.huffman if matrix.is_huffman else self.launcher
+            source.gather(matrix, wanted.address, count, out.address, 0)
+        elif matrix.is_huffman:
+            self.launcher.huffman.decode(matrix, "dense", out.address, 0)
+        else:
+            self.launcher.decode(matrix, out.address, 0)
         return out.download().reshape(count, -1)[:, : matrix.columns]
 
     def check_product(self, x: Bits, bias: Bits | None, choice: Any = None, runs: int = 1) -> None:
@@ -91,16 +106,22 @@ class Trial:
         return Allocation.upload(self._device, np.full((rows, stride), 0xFFFF, np.uint16))
 
 
-def _choices(launcher: Launcher, rows: int, columns: int) -> Iterator[tuple[str, int, Any]]:
-    """Each variant's name, a ragged count of tokens, and the choice that forces it."""
+def _cases(launcher: Launcher, bits: Bits) -> Iterator[tuple[str, Trial, int, Any, int]]:
+    """A name, a trial, a ragged count of tokens, the choice that forces a variant, and the runs."""
+    direct = Trial(launcher, bits)
+    decoded = {tile: Trial(launcher, bits, tile) for tile in launcher.tiles}
     if launcher.name == "triton":
-        yield from ((variant.name, variant.tokens + 3, variant) for variant in TRITON_MATMULS)
-        return
-    for variant in HOPPER_MATMULS:
-        tokens = variant.tokens - 3
-        # The finest split has many blocks add up one tile. With no split, the ring wraps.
-        finest, *_, whole = schedules(variant, rows, columns, tokens, launcher.device.sms)
-        yield from ((variant.name, tokens, (variant, schedule)) for schedule in (finest, whole))
+        yield from ((v.name, direct, v.tokens + 3, v, 2) for v in TRITON_MATMULS)
+    else:
+        for variant, exponent in zip(HOPPER_MATMULS, HOPPER_EXPONENT_MATMULS, strict=True):
+            tokens = variant.tokens - 3
+            # The finest split has many blocks add up one tile. With no split, the ring wraps.
+            finest, *_, whole = schedules(
+                variant, len(bits), bits.shape[1], tokens, launcher.device.sms
+            )
+            yield from ((variant.name, direct, tokens, (variant, s), 2) for s in (finest, whole))
+            yield exponent.name, decoded["exponent"], tokens, (exponent, whole), 1
+    yield "transcode", decoded["palette"], 3, None, 1
 
 
 def check(launcher: Launcher) -> None:
@@ -109,21 +130,21 @@ def check(launcher: Launcher) -> None:
     values = rng.normal(0, 0.02, (rows, columns))
     values.flat[rng.integers(0, values.size, 300)] = 1e-12
     values[[0, 127, 128, -1], [0, 63, 64, -1]] = 3
-    trial = Trial(launcher, to_bits(values))
-    bias = to_bits(rng.normal(0, 1, rows))
-    for name, tokens, choice in _choices(launcher, rows, columns):
+    bits, bias = to_bits(values), to_bits(rng.normal(0, 1, rows))
+    for name, trial, tokens, choice, runs in _cases(launcher, bits):
         try:
-            trial.check_product(to_bits(rng.normal(0, 1, (tokens, columns))), bias, choice, runs=2)
+            trial.check_product(to_bits(rng.normal(0, 1, (tokens, columns))), bias, choice, runs)
         except WrongAnswer as error:
             raise WrongAnswer(f"{name}: {error}") from None
 
     indices = np.array([200, 0, 77, 128])
     patterns = np.arange(1 << 16, dtype=np.uint16).reshape(256, 256)
-    for decoding in (trial, Trial(launcher, patterns)):
-        if not np.array_equal(decoding.decode(), decoding.bits):
-            raise WrongAnswer("decode: the weights are wrong")
-        if not np.array_equal(decoding.decode(indices), decoding.bits[indices]):
-            raise WrongAnswer("gather: the weights are wrong")
+    for weights, tile in itertools.product((bits, patterns), (None, "palette")):
+        trial, form = Trial(launcher, weights, tile), "Huffman " if tile else ""
+        if not np.array_equal(trial.decode(), weights):
+            raise WrongAnswer(f"{form}decode: the weights are wrong")
+        if not np.array_equal(trial.decode(indices), weights[indices]):
+            raise WrongAnswer(f"{form}gather: the weights are wrong")
 
 
 def main(ordinal: str, backend: str) -> int:

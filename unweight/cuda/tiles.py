@@ -17,19 +17,31 @@ TILE_WARPS = TILE_ROWS // SLAB_ROWS
 # Bulk copies take rows of activations that start on 16 bytes, and outputs are stored in pairs.
 INPUT_ALIGNMENT = 8
 OUTPUT_ALIGNMENT = 2
+# What each kind of tile has besides its low planes. "dense" is the benchmark's control.
+UPPER_BYTES = {
+    "palette": _native.TILE_CODE_BYTES,
+    "exponent": TILE_ROWS * TILE_COLUMNS,
+    "dense": TILE_ROWS * TILE_COLUMNS,
+}
+PALETTE_TILE_BYTES = _native.TILE_LOW_BYTES + _native.TILE_CODE_BYTES
 
 
 class Offsets(NamedTuple):
     row_tiles: int
     steps: int
+    segments: int
+    segment_steps: int
     tables: int
     side_starts: int
+    codes: int
+    stream_starts: int
     side: int
+    most_bytes: int
 
 
 @functools.cache
-def offsets(rows: int, columns: int) -> Offsets:
-    return Offsets(*_native.tile_offsets(rows, columns))
+def offsets(rows: int, columns: int, is_huffman: bool = False) -> Offsets:
+    return Offsets(*_native.tile_offsets(rows, columns, is_huffman))
 
 
 class TiledMatrix(NamedTuple):
@@ -38,6 +50,17 @@ class TiledMatrix(NamedTuple):
     address: int
     rows: int
     columns: int
+    is_huffman: bool = False
+    # What a matmul reads. A Huffman-resident matrix must first get its upper parts decoded.
+    tile: str = "palette"
+    decoded_uppers: int = 0
+
+    @property
+    def offsets(self) -> Offsets:
+        return offsets(self.rows, self.columns, self.is_huffman)
+
+    def upper_bytes(self, tile: str) -> int:
+        return self.offsets.row_tiles * self.offsets.steps * UPPER_BYTES[tile]
 
     @property
     def input_stride(self) -> int:
@@ -52,10 +75,19 @@ class TiledMatrix(NamedTuple):
         """Of the rows that decoding writes."""
         return padded(self.columns, OUTPUT_ALIGNMENT)
 
-    def parts(self) -> tuple[int, int, int, int, int, int]:
+    def parts(self) -> tuple[int, ...]:
         """The fields of the kernels' PackedMatrix."""
-        at, base = offsets(self.rows, self.columns), self.address
-        return base, base + at.tables, base + at.side_starts, base + at.side, self.rows, at.steps
+        at, base = self.offsets, self.address
+        uppers = self.decoded_uppers or base + at.codes
+        return (
+            base,
+            uppers,
+            base + at.tables,
+            base + at.side_starts,
+            base + at.side,
+            self.rows,
+            at.steps,
+        )
 
 
 class Product(NamedTuple):
@@ -72,18 +104,22 @@ class Product(NamedTuple):
     out: int
     # False if the kernel before this one may have written the weights.
     weights_are_settled: bool = False
+    tile_tokens: int = 0  # Asks for the variant of this width, if the backend has one.
 
 
-def pack_tiles(payload: Bytes, rows: int, columns: int, threads: int | None = None) -> Bytes:
+def pack_tiles(
+    payload: Bytes, rows: int, columns: int, is_huffman: bool = False, threads: int | None = None
+) -> Bytes:
     """Repack a palette payload on the host."""
-    at = offsets(rows, columns)
-    out = reserve(at.side + at.row_tiles * at.steps * _native.TILE_MOST_SIDE_BYTES)
+    at = offsets(rows, columns, is_huffman)
+    out = reserve(at.most_bytes)
     _native.prefer_huge_pages(out.ctypes.data, at.side)
-    return out[: _native.tiles_pack(payload, rows, columns, out, thread_count(threads))]
+    return out[: _native.tiles_pack(payload, rows, columns, is_huffman, out, thread_count(threads))]
 
 
-def pack_bits(bits: NDArray[np.uint16]) -> Bytes:
-    return pack_tiles(palette.pack(bits), *bits.shape)
+def pack_bits(bits: NDArray[np.uint16], is_huffman: bool = False) -> Bytes:
+    rows, columns = bits.shape
+    return pack_tiles(palette.pack(bits), rows, columns, is_huffman)
 
 
 def dense_tiles(bits: NDArray[np.uint16]) -> Bytes:
@@ -92,4 +128,10 @@ def dense_tiles(bits: NDArray[np.uint16]) -> Bytes:
     whole = np.pad(bits, ((0, -rows % TILE_ROWS), (0, -columns % TILE_COLUMNS)))
     # Axes: row tile, pair, row of the pair; step, slice, half of the slice, lane of the four.
     words = whole.view(np.uint32).reshape(-1, 64, 2, whole.shape[1] // TILE_COLUMNS, 4, 2, 4)
-    return words.transpose(0, 3, 4, 1, 6, 5, 2).ravel().view(np.uint8)
+    planes = words.transpose(0, 3, 4, 1, 6, 5, 2)
+    # The first two slices take the place of the low planes, whose last row of tiles is short.
+    last_pairs = padded(rows, SLAB_ROWS) // 2 - 64 * (len(planes) - 1)
+    low = [planes[:-1, :, :2].ravel(), planes[-1, :, :2, :last_pairs].ravel()]
+    at = offsets(rows, columns)
+    gap = np.zeros((at.codes - at.tables) // 4, np.uint32)
+    return np.concatenate([*low, gap, planes[:, :, 2:].ravel()]).view(np.uint8)

@@ -14,11 +14,11 @@ from unweight.cuda.variants import TRITON_DECODE_STEPS, TRITON_GATHER, Helper, T
 from unweight.errors import UnweightError
 
 _POINTERS = {
-    **dict.fromkeys(("tiles", "tables", "side_starts", "side"), "*u32"),
+    **dict.fromkeys(("low", "uppers", "tables", "side_starts", "side"), "*u32"),
     **dict.fromkeys(("x", "bias", "out"), "*bf16"),
     "indices": "*i64",
 }
-_ALIGNED = ("tiles", "tables", "side", "x")
+_ALIGNED = ("low", "uppers", "tables", "side", "x")
 
 
 def build(variant: TritonVariant | Helper, arch: str) -> Binary:

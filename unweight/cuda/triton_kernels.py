@@ -8,8 +8,8 @@ import triton.language as tl
 
 # csrc/cuda/tile_layout.h, in 32-bit words.
 PLANE_WORDS = tl.constexpr(1024)
-FLAGS_WORD = tl.constexpr(3 * 1024)
-TILE_WORDS = tl.constexpr(3 * 1024 + 8)
+CODE_WORDS = tl.constexpr(1024 + 8)
+SLAB_WORDS = tl.constexpr(128)
 
 
 @triton.jit
@@ -47,16 +47,21 @@ def _weave(low, high):
 
 
 @triton.jit
-def _rebuild(tiles, tables, side_starts, side, steps, slab, step, COUNT: tl.constexpr):
+def _rebuild(low, uppers, tables, side_starts, side, rows, steps, slab, step, COUNT: tl.constexpr):
     """COUNT blocks of 16 x 64 weights, given each one's slab and step. See `_row_in_slab`."""
     slab, step = slab[:, None, None], step[:, None, None]
     lane, slice_ = tl.arange(0, 32)[None, :, None], tl.arange(0, 4)[None, None, :]
     number = slab // 8 * steps + step
-    tile = tiles + number.to(tl.int64) * TILE_WORDS
-    words = tile + ((slab % 8 * 32 + lane) * 4 + slice_)
-    codes = tl.load(words + 2 * PLANE_WORDS)
+    upper = uppers + number.to(tl.int64) * CODE_WORDS
+    word = (slab % 8 * 32 + lane) * 4 + slice_
+    codes = tl.load(upper + word)
+    # The last row of tiles leaves the slabs that have no rows out of its low planes.
+    plane_words = tl.minimum(tl.cdiv(rows, 16) - slab // 8 * 8, 8) * SLAB_WORDS
+    first_low = (
+        low + (slab // 8 * steps).to(tl.int64) * (2 * PLANE_WORDS) + 2 * step * plane_words + word
+    )
 
-    flags, pair_bit = tl.load(tile + FLAGS_WORD + slab % 8), (1 << lane // 4).to(tl.uint32)
+    flags, pair_bit = tl.load(upper + PLANE_WORDS + slab % 8), (1 << lane // 4).to(tl.uint32)
     verbatim = flags & pair_bit != 0
     entry = tl.load(side_starts + number) + (flags >> 8) + _count_bits(flags & (pair_bit - 1))
     rest = tl.load(side + entry.to(tl.int64) * 16 + (lane % 4 * 4 + slice_), verbatim, 0)
@@ -66,8 +71,8 @@ def _rebuild(tiles, tables, side_starts, side, steps, slab, step, COUNT: tl.cons
     first = _permute(table_low, table_high, indices) | codes & 0x80808080
     second = _permute(table_low, table_high, indices >> 16) | codes << 4 & 0x80808080
     weights = tl.join(
-        _weave(tl.load(words), tl.where(verbatim, codes, first)),
-        _weave(tl.load(words + PLANE_WORDS), tl.where(verbatim, rest, second)),
+        _weave(tl.load(first_low), tl.where(verbatim, codes, first)),
+        _weave(tl.load(first_low + plane_words), tl.where(verbatim, rest, second)),
     )
     # Axes: block, pair, lane of the four, slice, row of the pair, column of the two, half.
     weights = tl.reshape(weights, (COUNT, 8, 4, 4, 2, 2, 2))
@@ -82,7 +87,7 @@ def _row_in_slab(index):
 
 @triton.jit
 def matmul(
-    tiles, tables, side_starts, side, rows, steps, x, bias, out,
+    low, uppers, tables, side_starts, side, rows, steps, x, bias, out,
     tokens, octets, out_stride, has_bias,
     TOKENS: tl.constexpr, SLABS: tl.constexpr, STEPS: tl.constexpr,
 ):  # fmt: skip
@@ -98,7 +103,16 @@ def matmul(
         sums = tl.zeros((SLABS * 16, TOKENS), tl.float32)
         for step in range(steps):
             weights = _rebuild(
-                tiles, tables, side_starts, side, steps, first_slab + block, step + 0 * block, SLABS
+                low,
+                uppers,
+                tables,
+                side_starts,
+                side,
+                rows,
+                steps,
+                first_slab + block,
+                step + 0 * block,
+                SLABS,
             )
             column = step * 64 + tl.arange(0, 64)[:, None]
             inputs = tl.load(x_rows[None, :] + column, (column < columns) & (token < tokens), 0)
@@ -109,7 +123,16 @@ def matmul(
             step = first_step + block
             last = tl.minimum(step, steps - 1)
             weights = _rebuild(
-                tiles, tables, side_starts, side, steps, first_slab + 0 * block, last, STEPS
+                low,
+                uppers,
+                tables,
+                side_starts,
+                side,
+                rows,
+                steps,
+                first_slab + 0 * block,
+                last,
+                STEPS,
             )
             # A step past the end repeats the last, whose weights may not be finite.
             weights = tl.where(step[:, None, None] < steps, weights, 0)
@@ -129,7 +152,7 @@ def matmul(
 
 @triton.jit
 def decode(
-    tiles, tables, side_starts, side, rows, steps, indices, out, columns, out_stride,
+    low, uppers, tables, side_starts, side, rows, steps, indices, out, columns, out_stride,
     GATHER: tl.constexpr, STEPS: tl.constexpr,
 ):  # fmt: skip
     """A program decodes STEPS steps of a slab, and stores all its rows or the one wanted."""
@@ -142,7 +165,16 @@ def decode(
         is_bad = ((wanted < 0) | (wanted >= rows)).to(tl.int32)
         slab = _unless_trapped(is_bad, (wanted // 16).to(tl.int32))
     weights = _rebuild(
-        tiles, tables, side_starts, side, steps, slab + 0 * step, tl.minimum(step, steps - 1), STEPS
+        low,
+        uppers,
+        tables,
+        side_starts,
+        side,
+        rows,
+        steps,
+        slab + 0 * step,
+        tl.minimum(step, steps - 1),
+        STEPS,
     )
     row = slab * 16 + _row_in_slab(tl.arange(0, 16))[None, :, None]
     column = step[:, None, None] * 64 + tl.arange(0, 64)[None, None, :]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from unweight import _native
 from unweight.codec.layout import padded
-from unweight.cuda.tiles import TILE_COLUMNS, TILE_ROWS
+from unweight.cuda.tiles import TILE_COLUMNS, UPPER_BYTES
 
 HOPPER_ARCH = "sm_90a"
 
@@ -12,11 +12,11 @@ HOPPER_ARCH = "sm_90a"
 class HopperVariant(NamedTuple):
     tokens: int
     stages: int
-    compressed: bool = True  # False for the benchmark's control.
+    tile: str = "palette"
 
     @property
     def name(self) -> str:
-        return f"{'matmul' if self.compressed else 'control'}_t{self.tokens}_s{self.stages}"
+        return f"{self.tile}_t{self.tokens}_s{self.stages}"
 
     @property
     def threads(self) -> int:
@@ -31,9 +31,9 @@ class HopperVariant(NamedTuple):
     @property
     def shared_bytes(self) -> int:
         """As ring.cuh lays it out. The kernel asserts that this is enough."""
-        weights = 2 * TILE_ROWS * TILE_COLUMNS
-        if self.compressed:
-            weights = _native.TILE_BYTES + _native.TILE_MOST_SIDE_BYTES
+        weights = _native.TILE_LOW_BYTES + UPPER_BYTES[self.tile]
+        if self.tile == "palette":
+            weights += _native.TILE_MOST_SIDE_BYTES
         return 1024 + self.stages * (2 * self.tokens * TILE_COLUMNS + padded(weights + 16, 128))
 
 
@@ -51,17 +51,27 @@ class TritonVariant(NamedTuple):
 
 
 class Helper(NamedTuple):
-    """A kernel with only one form."""
+    """A Triton kernel with only one form."""
 
     name: str
 
 
-Variant = HopperVariant | TritonVariant | Helper
+class CudaHelper(NamedTuple):
+    """The kernels of one CUDA C++ file that has only one form."""
+
+    name: str
+    threads: int
+    shared_bytes: int
+
+
+Variant = HopperVariant | TritonVariant | Helper | CudaHelper
 
 HOPPER_MATMULS = tuple(
     HopperVariant(*v) for v in [(8, 6), (16, 6), (32, 5), (64, 4), (128, 6), (256, 4)]
 )
-HOPPER_DECODE = Helper("decode")
+HOPPER_EXPONENT_MATMULS = tuple(v._replace(tile="exponent") for v in HOPPER_MATMULS)
+HOPPER_DECODE = CudaHelper("decode", 256, 0)
+HUFFMAN_DECODER = CudaHelper("huffman", 512, 4096)
 
 # With few tokens a program takes one slab and its warps share the columns, so that even a short
 # matrix gives every SM some work.
@@ -75,6 +85,6 @@ TRITON_GATHER = Helper("triton_gather")
 TRITON_DECODE_STEPS = 4
 
 VARIANTS: dict[str, tuple[Variant, ...]] = {
-    "hopper": (*HOPPER_MATMULS, HOPPER_DECODE),
-    "triton": (*TRITON_MATMULS, TRITON_DECODE, TRITON_GATHER),
+    "hopper": (*HOPPER_MATMULS, *HOPPER_EXPONENT_MATMULS, HOPPER_DECODE, HUFFMAN_DECODER),
+    "triton": (*TRITON_MATMULS, TRITON_DECODE, TRITON_GATHER, HUFFMAN_DECODER),
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 from unweight.errors import UnweightError
 from unweight.torch import require
-from unweight.torch.pretrained import from_pretrained
+from unweight.torch.pretrained import from_pretrained, quieten_transformers
 
 require("transformers")
 
@@ -45,13 +45,15 @@ def generate(
     folder: Path,
     prompt: str,
     max_new_tokens: int,
-    exact: bool,
-    device: str,
     write: Callable[[str], None],
+    **options: Any,
 ) -> Generation:
-    """Answer `prompt` if the model has a chat template, or else continue it."""
-    transformers.logging.disable_progress_bar()
-    model = from_pretrained(folder, exact=exact, device_map=device)
+    """Answer `prompt` if the model has a chat template, or else continue it.
+
+    `options` go to `from_pretrained`.
+    """
+    quieten_transformers()
+    model = from_pretrained(folder, **options)
     if not model.can_generate():
         raise UnweightError(f"{folder}: holds a {type(model).__name__}, which cannot generate text")
     tokenizer = _read_tokenizer(folder)

@@ -9,14 +9,6 @@ from torch import Tensor, nn
 from unweight.torch import backends, ops
 from unweight.torch.lazy import LazyTensor
 
-RESIDENT_FORMS = ("palette",)
-
-
-def check_resident(resident: str) -> None:
-    if resident not in RESIDENT_FORMS:
-        choices = " or ".join(map(repr, RESIDENT_FORMS))
-        raise ValueError(f"resident must be {choices}, not {resident!r}")
-
 
 class PackedMatrix(nn.Module):
     """Calling it gives the dense matrix.
@@ -37,7 +29,7 @@ class PackedMatrix(nn.Module):
         self.register_buffer("prototype", prototype, persistent=False)
 
     @classmethod
-    def from_dense(cls, weight: Tensor) -> "PackedMatrix":
+    def from_dense(cls, weight: Tensor, resident: str = "palette") -> "PackedMatrix":
         if weight.dtype != torch.bfloat16:
             raise TypeError(
                 f"only BF16 weights are compressed, not {weight.dtype}; converting would round them"
@@ -45,13 +37,21 @@ class PackedMatrix(nn.Module):
         if weight.ndim != 2:
             raise ValueError(f"a weight must be a matrix, not of shape {tuple(weight.shape)}")
         dense = weight.source() if isinstance(weight, LazyTensor) else weight
-        return cls(backends.cpu.pack(dense.cpu()), *weight.shape).to(weight.device)
+        return cls(backends.cpu.pack(dense.cpu()), *weight.shape).place(weight.device, resident)
+
+    @property
+    def resident(self) -> str:
+        return backends.resident_of(self.payload)
+
+    def place(self, device: torch.device, resident: str) -> Self:
+        self.payload = backends.move(self.payload, self.rows, self.columns, device, resident)
+        self.prototype = self.prototype.to(device)
+        return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Behind `.to()` and `.cuda()`. Each kind of device has a layout of its own."""
         prototype = fn(self.prototype)
-        self.payload = backends.move(self.payload, self.rows, self.columns, prototype.device)
-        self.prototype = prototype
+        self.place(prototype.device, self.resident).prototype = prototype
         return self
 
     def forward(self) -> Tensor:
@@ -62,4 +62,5 @@ class PackedMatrix(nn.Module):
         return LazyTensor(self, shape, self.prototype.dtype, self.payload.device)
 
     def extra_repr(self) -> str:
-        return f"{8 * self.payload.nbytes / max(1, self.rows * self.columns):.2f} bits per weight"
+        bits = 8 * self.payload.nbytes / max(1, self.rows * self.columns)
+        return f"{self.resident}, {bits:.2f} bits per weight"

@@ -5,9 +5,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from unweight.plans import AUTO, FULL_DECODE, Choice, check_resident, covers
 from unweight.torch import ops
 from unweight.torch.lazy import LazyTensor
-from unweight.torch.matrix import PackedMatrix, check_resident
+from unweight.torch.matrix import PackedMatrix
 
 
 class _Compressed(nn.Module):
@@ -45,7 +46,9 @@ class _Compressed(nn.Module):
         narrowed = weight.detach().to(self.packed.payload.device, torch.bfloat16)
         if weight.dtype != torch.bfloat16 and not torch.equal(narrowed.to(weight), weight):
             raise ValueError(f"these {weight.dtype} weights would be rounded; convert them to BF16")
-        return PackedMatrix.from_dense(narrowed).to(self.packed.prototype.dtype)
+        return PackedMatrix.from_dense(narrowed, self.packed.resident).to(
+            self.packed.prototype.dtype
+        )
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination[prefix + "weight"] = self.packed.forward()
@@ -68,6 +71,7 @@ class Linear(_Compressed, nn.Linear):  # type: ignore[override]
     """An `nn.Linear` whose BF16 weight stays compressed. Make one with `Linear.from_linear`."""
 
     exact: bool
+    choices: tuple[tuple[int, Choice], ...] = ()  # From a plan, by ascending batch size.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("make an unweight.Linear with unweight.Linear.from_linear(linear)")
@@ -78,11 +82,12 @@ class Linear(_Compressed, nn.Linear):  # type: ignore[override]
     ) -> "Linear":
         """A compressed copy of `linear`, whose weight must be BF16.
 
+        `resident` is "palette", or "huffman" for a tenth less memory and less speed.
         With `exact`, each call decodes the weight and runs torch's own matmul, so that the output
         is identical to `linear`'s and not only the weights.
         """
         check_resident(resident)
-        packed = PackedMatrix.from_dense(linear.weight)
+        packed = PackedMatrix.from_dense(linear.weight, resident)
         copy = nn.Linear(1, 1, bias=False, device="meta").train(linear.training)
         copy.out_features, copy.in_features = linear.weight.shape
         if linear.bias is not None:
@@ -99,7 +104,16 @@ class Linear(_Compressed, nn.Linear):  # type: ignore[override]
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
         if torch._C._is_any_autocast_enabled():
             input = _autocast(input)
-        return ops.linear(payload, packed.rows, packed.columns, input, bias, self.exact)
+        choice = self.choice_for(input.numel() // max(1, packed.columns) if self.choices else 0)
+        return ops.linear(payload, packed.rows, packed.columns, input, bias, choice)
+
+    def choice_for(self, tokens: int) -> Choice:
+        if self.exact:
+            return FULL_DECODE
+        for batch_size, choice in self.choices:
+            if covers(batch_size, tokens):
+                return choice
+        return AUTO
 
 
 class Embedding(_Compressed, nn.Embedding):  # type: ignore[override]

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from unweight.plans import Choice
 from unweight.torch.backends import backend_of
 
 
@@ -31,13 +32,15 @@ def gather(payload: Tensor, rows: int, columns: int, indices: Tensor) -> Tensor:
 
 
 def linear(
-    payload: Tensor, rows: int, columns: int, x: Tensor, bias: Tensor | None, exact: bool
+    payload: Tensor, rows: int, columns: int, x: Tensor, bias: Tensor | None, choice: Choice
 ) -> Tensor:
     needs_grad = torch.is_grad_enabled() and (
         x.requires_grad or (bias is not None and bias.requires_grad)
     )
-    run = _linear_op if needs_grad or _is_traced(x) else _linear
-    return run(payload, rows, columns, x, bias, exact)
+    if needs_grad or _is_traced(x):
+        traced: Tensor = _linear_op(payload, rows, columns, x, bias, *choice)
+        return traced
+    return _linear(payload, rows, columns, x, bias, choice)
 
 
 def _decode(payload: Tensor, rows: int, columns: int) -> Tensor:
@@ -52,7 +55,7 @@ def _gather(payload: Tensor, rows: int, columns: int, indices: Tensor) -> Tensor
 
 
 def _linear(
-    payload: Tensor, rows: int, columns: int, x: Tensor, bias: Tensor | None, exact: bool
+    payload: Tensor, rows: int, columns: int, x: Tensor, bias: Tensor | None, choice: Choice
 ) -> Tensor:
     if x.shape[-1:] != (columns,):
         raise RuntimeError(f"an input of shape {tuple(x.shape)} cannot meet {columns} features")
@@ -61,8 +64,8 @@ def _linear(
     if bias is not None:
         _check_device(payload, bias)
         bias = bias.to(dtype).expand(rows).contiguous()
-    if not exact and rows and x.numel():
-        fused = backend.multiply(payload, rows, columns, x, bias)
+    if choice.pipeline != "full" and rows and x.numel():
+        fused = backend.multiply(payload, rows, columns, x, bias, choice)
         if fused is not None:
             return fused
     if not dtype.is_floating_point:
@@ -81,7 +84,20 @@ def _check_device(payload: Tensor, other: Tensor) -> None:
 
 _decode_op = torch.library.custom_op("unweight::decode", _decode, mutates_args=())
 _gather_op = torch.library.custom_op("unweight::gather", _gather, mutates_args=())
-_linear_op = torch.library.custom_op("unweight::linear", _linear, mutates_args=())
+
+
+@torch.library.custom_op("unweight::linear", mutates_args=())
+def _linear_op(
+    payload: Tensor,
+    rows: int,
+    columns: int,
+    x: Tensor,
+    bias: Tensor | None,
+    pipeline: str,
+    kernel: str,
+    decoder_sms: int,
+) -> Tensor:
+    return _linear(payload, rows, columns, x, bias, Choice(pipeline, kernel, decoder_sms))
 
 
 @_decode_op.register_fake
@@ -95,9 +111,7 @@ def _fake_gather(payload: Tensor, rows: int, columns: int, indices: Tensor) -> T
 
 
 @_linear_op.register_fake
-def _fake_linear(
-    payload: Tensor, rows: int, columns: int, x: Tensor, bias: Tensor | None, exact: bool
-) -> Tensor:
+def _fake_linear(payload: Tensor, rows: int, columns: int, x: Tensor, *rest: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], rows))
 
 
@@ -113,7 +127,7 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_x = grad @ decode(ctx.saved_tensors[0], ctx.rows, ctx.columns).to(grad.dtype)
     if ctx.needs_input_grad[4]:
         grad_bias = grad.sum_to_size(ctx.rows)
-    return None, None, None, grad_x, grad_bias, None
+    return None, None, None, grad_x, grad_bias, None, None, None
 
 
 _linear_op.register_autograd(_linear_backward, setup_context=_save_payload)

@@ -18,9 +18,10 @@ from unweight.bundle.checkpoint import index_shards
 from unweight.bundle.manifest import StoredFile
 from unweight.bundle.reader import Bundle
 from unweight.errors import UnweightError
-from unweight.torch import require, stored
-from unweight.torch.convert import convert_layers
-from unweight.torch.matrix import PackedMatrix, check_resident
+from unweight.plans import check_resident, layer_of, read_plan
+from unweight.torch import planning, require, stored
+from unweight.torch.convert import Tied, convert_layers, convertible_layers
+from unweight.torch.matrix import PackedMatrix
 
 logger = logging.getLogger(__name__)
 
@@ -28,16 +29,22 @@ _HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files
 
 
 def from_pretrained(
-    bundle: str | os.PathLike[str], resident: str = "palette", exact: bool = False, **kwargs: Any
+    bundle: str | os.PathLike[str],
+    resident: str = "palette",
+    exact: bool = False,
+    plan: str | os.PathLike[str] | None = None,
+    **kwargs: Any,
 ) -> Any:
     """The transformers model in `bundle`, a folder or a Hub id, with its matrices compressed.
 
-    With `exact`, its logits are identical to those of the original in transformers. Other
+    With `exact`, its logits are identical to those of the original in transformers. `plan` is a
+    file from `unweight tune`: its hard layers are Huffman-resident whatever `resident` says. Other
     arguments are those of transformers' own `from_pretrained`.
     """
     check_resident(resident)
     require("transformers")
-    device = _one_device(kwargs.pop("device_map", None))
+    device = one_device(kwargs.pop("device_map", None))
+    chosen = None if plan is None else read_plan(Path(plan))
     location = hub.locate(bundle, **{k: kwargs.pop(k) for k in _HUB_OPTIONS if k in kwargs})
     opened = Bundle(location.path, torch.get_num_threads())
     subfolder = kwargs.pop("subfolder", "").strip("/")
@@ -60,7 +67,18 @@ def from_pretrained(
             f"which {type(model).__name__} needs"
         )
 
-    convert_layers(model, lambda weight: stored.pack(weight).to(device), exact)
+    if chosen:
+        layers = {name: m for tied in convertible_layers(model) for name, m in tied.items()}
+        chosen.check_model(planning.shapes_of(layers))
+        planning.check_hardware(chosen, device)
+
+    def pack(weight: torch.Tensor, tied: Tied) -> PackedMatrix:
+        is_hard = chosen and any(layer_of(name) in chosen.hard_layers for name in tied)
+        return stored.pack(weight, device, "huffman" if is_hard else resident)
+
+    convert_layers(model, pack, exact)
+    if chosen:
+        planning.set_choices(planning.linears_by_knob(model), chosen.batches)
     stored.materialize(model)
     nn.Module.to(model, device)  # transformers' own `to` refuses some quantized models.
     if not any(isinstance(module, PackedMatrix) for module in model.modules()):
@@ -69,7 +87,15 @@ def from_pretrained(
     return (model, info) if wants_info else model
 
 
-def _one_device(device_map: Any) -> torch.device:
+def quieten_transformers() -> None:
+    """For commands, which report their own progress."""
+    require("transformers")
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+
+
+def one_device(device_map: Any) -> torch.device:
     """transformers would move each matrix as a dense one, so the model is placed afterwards."""
     if isinstance(device_map, dict) and len(set(device_map.values())) == 1:
         device_map = next(iter(device_map.values()))

@@ -44,11 +44,12 @@ class StoredTensor:
         data = torch.from_numpy(self.bundle.read_blob(self.blob, name))
         return data.view(_DTYPES[dtype]).view(shape)
 
-    def packed(self) -> PackedMatrix:
+    def packed(self, device: torch.device, resident: str) -> PackedMatrix:
         assert self.blob is not None
         rows, columns = self.entry.shape
-        payload = self.bundle.read_payload(self.blob, self.entry.name, columns)
-        return PackedMatrix(torch.from_numpy(payload), rows, columns)
+        to_keep = device.type == "cpu" and resident == "palette"
+        payload = self.bundle.read_payload(self.blob, self.entry.name, columns, to_keep)
+        return PackedMatrix(torch.from_numpy(payload), rows, columns).place(device, resident)
 
     def for_loading(self) -> Tensor:
         """A BF16 matrix stays in the bundle until it is known whether it can stay compressed."""
@@ -63,11 +64,11 @@ def stored_tensors(bundle: Bundle, file: StoredFile) -> dict[str, StoredTensor]:
     return {entry.name: StoredTensor(bundle, entry, blobs.get(entry)) for entry in header.tensors}
 
 
-def pack(weight: Tensor) -> PackedMatrix:
+def pack(weight: Tensor, device: torch.device, resident: str) -> PackedMatrix:
     """Straight from the bundle if the weight is still there, with no dense copy."""
     if isinstance(weight, LazyTensor) and isinstance(weight.source, StoredTensor):
-        return weight.source.packed()
-    return PackedMatrix.from_dense(weight)
+        return weight.source.packed(device, resident)
+    return PackedMatrix.from_dense(weight).place(device, resident)
 
 
 def materialize(model: nn.Module) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from unweight import _native
 from unweight.torch.backends import cpu
 from unweight.torch.modules import Linear
-from unweight.tuning.timing import COLD_BYTES, median_seconds, memory_reader, processor_name
+from unweight.tuning.timing import COLD_BYTES, median_seconds, memory_reader
 
 # isort: split
 import torch  # After unweight.torch, which says how to install it.
@@ -71,7 +71,7 @@ def bench_linear(
             }
         )
     return {
-        "processor": processor_name(),
+        "processor": cpu.processor_name(),
         "isa": _native.active_isa(),
         "threads": threads,
         "torch": str(torch.__version__),

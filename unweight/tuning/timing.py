@@ -1,11 +1,8 @@
 """Times rivals fairly on a machine whose speed drifts."""
 
-import platform
-import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 import numpy as np
 
@@ -30,9 +27,3 @@ def memory_reader(threads: int) -> Callable[[], object]:
     """A rival that reads COLD_BYTES and does nothing with them."""
     memory = np.ones(COLD_BYTES, np.uint8)
     return lambda: _native.read_memory(memory, threads)
-
-
-def processor_name() -> str:
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return found[1] if found else platform.processor() or platform.machine()

@@ -1,6 +1,10 @@
 """The CPU backend. Native code takes addresses, so layouts are made sure of here."""
 
 import ctypes
+import functools
+import platform
+import re
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -9,8 +13,11 @@ from torch import Tensor
 from unweight import _native
 from unweight.codec import palette
 from unweight.codec.layout import padded
+from unweight.plans import PIPELINES, Choice, Hardware
 
-PAYLOAD_DTYPE = torch.uint8
+PAYLOAD_DTYPES = {"palette": torch.uint8, "huffman": torch.int16}
+# The native code's numbers for its kernels. With zero it picks by the tokens.
+_NATIVE_KERNELS = {"registers": 1, "panels": 2}
 
 # With AVX-512 BF16 or AMX, torch multiplies a rebuilt panel faster than our FP32 kernels can.
 TORCH_HAS_BF16_KERNELS = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
@@ -34,8 +41,43 @@ def pack(weight: Tensor) -> Tensor:
     return torch.from_numpy(palette.pack(bits, torch.get_num_threads()))
 
 
-def from_host(payload: Tensor, rows: int, columns: int, device: torch.device) -> Tensor:
-    return payload
+@functools.cache
+def processor_name() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return found[1] if found else platform.processor() or platform.machine()
+
+
+def hardware(device: torch.device) -> Hardware:
+    return Hardware(processor_name(), "cpu", torch.get_num_threads())
+
+
+def repack(payload: Tensor, rows: int, columns: int, resident: str) -> Tensor:
+    if resident == "palette":
+        return payload
+    coded = palette.to_huffman(payload.numpy(), rows, columns, torch.get_num_threads())
+    return torch.from_numpy(coded).view(PAYLOAD_DTYPES[resident])
+
+
+def choices(device: torch.device, resident: str, tokens: int) -> list[Choice]:
+    usual = "registers" if tokens <= _native.MOST_TOKENS_IN_REGISTERS else "panels"
+    usual = "torch" if _torch_is_faster(tokens) else usual
+    kernels = [kernel for kernel in (*_NATIVE_KERNELS, "torch") if kernel != usual]
+    return [Choice(PIPELINES[resident][0], kernel) for kernel in ("auto", *kernels)]
+
+
+def scratch_bytes(rows: int, columns: int, resident: str, tokens: int, choice: Choice) -> int:
+    # A thread transcodes at most one tall panel's rows, and widens 256 columns of them at a time.
+    panel_rows = _native.MOST_PANEL_ROWS
+    transcoded = 3 * panel_rows * padded(columns, 64) // 2 if resident == "huffman" else 0
+    size = torch.get_num_threads() * (transcoded + 4 * panel_rows * min(padded(columns, 64), 256))
+    if choice.kernel == "torch" or _torch_is_faster(tokens):
+        size += 2 * columns * _torch_panel_rows(rows, columns, tokens)
+    return size
+
+
+def _matrix(payload: Tensor, rows: int, columns: int) -> tuple[int, int, int, int, bool]:
+    return payload.data_ptr(), payload.nbytes, rows, columns, payload.dtype is torch.int16
 
 
 def decode(payload: Tensor, rows: int, columns: int) -> Tensor:
@@ -47,54 +89,63 @@ def decode(payload: Tensor, rows: int, columns: int) -> Tensor:
 def _decode_rows(payload: Tensor, rows: int, first_row: int, out: Tensor) -> Tensor:
     count, columns = out.shape
     if count and columns:
-        matrix = (payload.data_ptr(), payload.nbytes, rows, columns)
-        threads = torch.get_num_threads()
-        _native.matrix_decode(*matrix, first_row, first_row + count, out.data_ptr(), threads)
+        matrix, threads = _matrix(payload, rows, columns), torch.get_num_threads()
+        _native.matrix_decode(matrix, first_row, first_row + count, out.data_ptr(), threads)
     return out
 
 
 def gather(payload: Tensor, rows: int, columns: int, indices: Tensor) -> Tensor:
     indices = indices.long().contiguous()
     out = payload.new_empty((*indices.shape, columns), dtype=torch.bfloat16)
-    matrix = (payload.data_ptr(), payload.nbytes, rows, columns)
-    _native.matrix_gather(*matrix, indices.data_ptr(), indices.numel(), out.data_ptr())
+    _native.matrix_gather(
+        _matrix(payload, rows, columns), indices.data_ptr(), indices.numel(), out.data_ptr()
+    )
     return out
 
 
 def multiply(
-    payload: Tensor, rows: int, columns: int, x: Tensor, bias: Tensor | None
+    payload: Tensor, rows: int, columns: int, x: Tensor, bias: Tensor | None, choice: Choice
 ) -> Tensor | None:
     if x.dtype is torch.float16:
-        wide = multiply(payload, rows, columns, x.float(), None if bias is None else bias.float())
+        wide = multiply(
+            payload, rows, columns, x.float(), None if bias is None else bias.float(), choice
+        )
         return None if wide is None else wide.half()
     tokens, is_bf16 = x.numel() // columns, x.dtype is torch.bfloat16
     if not is_bf16 and x.dtype is not torch.float32:
         return None
-    if TORCH_HAS_BF16_KERNELS and is_bf16 and tokens > MOST_FUSED_TOKENS_BESIDE_BF16_KERNELS:
+    kernel = _NATIVE_KERNELS.get(choice.kernel, 0)
+    if is_bf16 and not kernel and (choice.kernel == "torch" or _torch_is_faster(tokens)):
         return _multiply_with_torch(payload, rows, x, bias)
     x = x.contiguous()
     out = x.new_empty((*x.shape[:-1], rows))
     _native.matrix_multiply(
-        payload.data_ptr(),
-        payload.nbytes,
-        rows,
-        columns,
+        _matrix(payload, rows, columns),
         x.data_ptr(),
         tokens,
         is_bf16,
         0 if bias is None else bias.data_ptr(),
         out.data_ptr(),
         torch.get_num_threads(),
+        kernel,
     )
     return out
+
+
+def _torch_is_faster(tokens: int) -> bool:
+    return TORCH_HAS_BF16_KERNELS and tokens > MOST_FUSED_TOKENS_BESIDE_BF16_KERNELS
+
+
+def _torch_panel_rows(rows: int, columns: int, tokens: int) -> int:
+    # Each panel reads all the activations again, so it is at least as large as they are.
+    wanted = max(PANEL_BYTES_PER_THREAD * torch.get_num_threads() // (2 * columns), tokens)
+    return min(rows, padded(wanted, 64))
 
 
 def _multiply_with_torch(payload: Tensor, rows: int, x: Tensor, bias: Tensor | None) -> Tensor:
     columns = x.shape[-1]
     flat = x.reshape(-1, columns)
-    # Each panel reads all the activations again, so it is at least as large as they are.
-    panel_rows = max(PANEL_BYTES_PER_THREAD * torch.get_num_threads() // (2 * columns), len(flat))
-    panel_rows = min(rows, padded(panel_rows, 64))
+    panel_rows = _torch_panel_rows(rows, columns, len(flat))
     scratch, out = x.new_empty((panel_rows, columns)), x.new_empty((len(flat), rows))
     for first in range(0, rows, panel_rows):
         panel = _decode_rows(payload, rows, first, scratch[: rows - first])

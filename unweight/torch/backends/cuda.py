@@ -1,15 +1,22 @@
 """The GPU backend: torch's memory and streams around whichever launcher the card gets."""
 
+import itertools
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from unweight.cuda import selection
+from unweight.cuda.background import Job
 from unweight.cuda.launchers import Launcher
 from unweight.cuda.tiles import INPUT_ALIGNMENT, Product, TiledMatrix, pack_tiles
 from unweight.errors import UnweightError
+from unweight.plans import KERNELS, Choice, Hardware
+from unweight.torch.backends import lookahead
 
-PAYLOAD_DTYPE = torch.int32
+PAYLOAD_DTYPES = {"palette": torch.int32, "huffman": torch.int64}
+_TILE_TOKENS = {kernel: int(kernel[1:]) for kernel in KERNELS if kernel[1:].isdigit()}
 
 # For each device and stream, outside a graph capture and inside: the capture and its counters.
 _arrivals: dict[tuple[int, int, bool], tuple[int, Tensor]] = {}
@@ -24,41 +31,68 @@ def launcher_and_stream(device: torch.device) -> tuple[Launcher, int]:
     return selection.launcher_for(stream.device_index), stream.cuda_stream
 
 
-def from_host(payload: Tensor, rows: int, columns: int, device: torch.device) -> Tensor:
-    launcher_and_stream(device)  # The self-check and the loading happen now, not in a forward pass.
-    if not rows * columns:
-        return torch.empty(0, dtype=PAYLOAD_DTYPE, device=device)
-    tiles = pack_tiles(payload.numpy(), rows, columns, torch.get_num_threads())
-    return torch.from_numpy(tiles).view(PAYLOAD_DTYPE).to(device)
+def hardware(device: torch.device) -> Hardware:
+    launcher, _ = launcher_and_stream(device)
+    return Hardware(launcher.device.name, launcher.name, launcher.device.sms)
+
+
+def repack(payload: Tensor, rows: int, columns: int, resident: str) -> Tensor:
+    tiles = pack_tiles(
+        payload.numpy(), rows, columns, resident == "huffman", torch.get_num_threads()
+    )
+    return torch.from_numpy(tiles).view(PAYLOAD_DTYPES[resident])
+
+
+def choices(device: torch.device, resident: str, tokens: int) -> list[Choice]:
+    launcher, _ = launcher_and_stream(device)
+    nearest = sorted(launcher.tile_tokens, key=lambda width: abs(math.log(width / tokens)))[:3]
+    kernels = ["auto", *(f"t{width}" for width in nearest)]
+    if resident == "palette":
+        return [Choice("direct", kernel) for kernel in kernels]
+    pipelines = ["transcode" if tile == "palette" else tile for tile in launcher.tiles]
+    sms = dict.fromkeys([0, *(launcher.device.sms // part for part in (16, 8, 2, 1))])
+    return [Choice(*choice) for choice in itertools.product(pipelines, kernels, sms)]
+
+
+def scratch_bytes(rows: int, columns: int, resident: str, tokens: int, choice: Choice) -> int:
+    tile = "exponent" if choice.pipeline == "exponent" else "palette"
+    return Job(TiledMatrix(0, rows, columns), tile, 0).size if resident == "huffman" else 0
+
+
+def _matrix(payload: Tensor, rows: int, columns: int) -> TiledMatrix:
+    return TiledMatrix(payload.data_ptr(), rows, columns, payload.dtype is torch.int64)
 
 
 def decode(payload: Tensor, rows: int, columns: int) -> Tensor:
     launcher, stream = launcher_and_stream(payload.device)
-    matrix = TiledMatrix(payload.data_ptr(), rows, columns)
+    matrix = _matrix(payload, rows, columns)
     out = payload.new_empty((rows, matrix.dense_stride), dtype=torch.bfloat16)
-    if out.numel():
+    if out.numel() and matrix.is_huffman:
+        launcher.huffman.decode(matrix, "dense", out.data_ptr(), stream)
+    elif out.numel():
         launcher.decode(matrix, out.data_ptr(), stream)
     return _trim(out, columns)
 
 
 def gather(payload: Tensor, rows: int, columns: int, indices: Tensor) -> Tensor:
     launcher, stream = launcher_and_stream(payload.device)
-    matrix, indices = TiledMatrix(payload.data_ptr(), rows, columns), indices.long().contiguous()
+    matrix, indices = _matrix(payload, rows, columns), indices.long().contiguous()
     out = payload.new_empty((*indices.shape, matrix.dense_stride), dtype=torch.bfloat16)
     if out.numel():
-        launcher.gather(matrix, indices.data_ptr(), indices.numel(), out.data_ptr(), stream)
+        source = launcher.huffman if matrix.is_huffman else launcher
+        source.gather(matrix, indices.data_ptr(), indices.numel(), out.data_ptr(), stream)
     return _trim(out, columns)
 
 
 def multiply(
-    payload: Tensor, rows: int, columns: int, x: Tensor, bias: Tensor | None
+    payload: Tensor, rows: int, columns: int, x: Tensor, bias: Tensor | None, choice: Choice
 ) -> Tensor | None:
     launcher, stream = launcher_and_stream(payload.device)
     tokens = x.numel() // columns
-    if x.dtype is not torch.bfloat16 or tokens > launcher.most_fused_tokens:
+    is_too_many = tokens > launcher.most_fused_tokens and choice.pipeline == "auto"
+    if x.dtype is not torch.bfloat16 or is_too_many:
         return None
-    address = payload.data_ptr()
-    matrix = TiledMatrix(address, rows, columns)
+    matrix, tile = _matrix(payload, rows, columns), lookahead.tile_for(choice, launcher)
     if matrix.input_stride != columns:
         x = F.pad(x, (0, matrix.input_stride - columns))
     if not x.is_contiguous() or x.data_ptr() % (2 * INPUT_ALIGNMENT):
@@ -66,10 +100,18 @@ def multiply(
     out = x.new_empty((*x.shape[:-1], matrix.output_stride))
     # The previous kernel may have just made this payload, by a copy, so its first product does not
     # start early. A copy inherits the mark but not the address.
-    is_settled = vars(payload).get("used_at") == address
-    vars(payload)["used_at"] = address
+    is_settled = vars(payload).get("used_at") == matrix.address and not matrix.is_huffman
+    vars(payload)["used_at"] = matrix.address
+    uppers = lookahead.uppers(launcher, stream, payload, matrix, tile, tokens)
+    if matrix.is_huffman:
+        if uppers is None:
+            scratch = payload.new_empty(matrix.upper_bytes(tile), dtype=torch.uint8)
+            uppers = scratch.data_ptr()
+            launcher.huffman.decode(matrix, tile, uppers, stream, choice.decoder_sms)
+        matrix = matrix._replace(tile=tile, decoded_uppers=uppers)
     bias_address = 0 if bias is None else bias.data_ptr()
-    product = Product(matrix, x.data_ptr(), tokens, bias_address, out.data_ptr(), is_settled)
+    width = _TILE_TOKENS.get(choice.kernel, 0)
+    product = Product(matrix, x.data_ptr(), tokens, bias_address, out.data_ptr(), is_settled, width)
     launcher.multiply(product, stream, Workspace(launcher, payload, stream))
     return _trim(out, rows)
 

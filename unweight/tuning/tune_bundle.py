@@ -1,0 +1,57 @@
+"""`unweight tune`: from a bundle to a plan file."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from unweight.bundle.output import staged_file
+from unweight.errors import UnweightError
+from unweight.plans import read_plan
+from unweight.torch import planning
+from unweight.torch.pretrained import from_pretrained, one_device, quieten_transformers
+from unweight.tuning.tuner import DecodeTimer, tune
+
+
+def tune_bundle(
+    folder: Path,
+    output: Path,
+    batch_sizes: Sequence[int],
+    budget_bytes: int | None,
+    device_name: str,
+    say: Callable[[str], None],
+) -> dict[str, Any]:
+    if output.exists():
+        try:
+            read_plan(output)
+        except UnweightError:
+            raise UnweightError(f"{output}: exists and is no plan; choose another output") from None
+    device = one_device(device_name)
+    quieten_transformers()
+    with staged_file(output) as draft:  # Opened first, so that a bad output costs no tuning.
+        # Under a budget the larger form may not fit, so the smaller one is loaded, on the host.
+        model = from_pretrained(folder, "palette" if budget_bytes is None else "huffman")
+        if not model.can_generate() or model.config.is_encoder_decoder:
+            raise UnweightError(
+                f"{folder}: holds a {type(model).__name__}, and only causal models are tuned"
+            )
+        if not planning.linears_by_knob(model):
+            raise UnweightError(f"{folder}: has no compressed layers to tune")
+        plan, rates, memory = tune(
+            model, device, batch_sizes, DecodeTimer(model), budget_bytes, say
+        )
+        notes = [
+            f"# Batch {size}: {a:.1f} tokens/s by default, and {b:.1f} with this plan.\n"
+            for size, (a, b) in rates.items()
+        ]
+        draft.write_text("".join(notes) + plan.to_toml(), "utf-8")
+    return {
+        "plan": str(output),
+        "hardware": str(plan.hardware),
+        "hard_layers": list(plan.hard_layers),
+        "memory_bytes": memory,
+        "memory_budget_bytes": budget_bytes,
+        "batches": [
+            {"batch_size": size, "tokens_per_second": {"before": before, "after": after}}
+            for size, (before, after) in rates.items()
+        ],
+    }
