@@ -3,10 +3,13 @@
 Usage: python benchmarks/tuner.py [MODEL]
 """
 
+import math
+import statistics
 import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 import torch
@@ -15,27 +18,33 @@ from unweight.bundle import hub
 from unweight.bundle.checkpoint import open_checkpoint
 from unweight.bundle.compress import compress
 from unweight.bundle.presets import Preset
-from unweight.plans import RESIDENT_FORMS
+from unweight.plans import RESIDENT_FORMS, Choice, read_plan
 from unweight.torch.pretrained import from_pretrained
-from unweight.tuning.timing import median_seconds
+from unweight.tuning.search import noise, paired_gains
 from unweight.tuning.tune_bundle import tune_bundle
 
 BATCH_SIZES = (1, 16)
-NEW_TOKENS = 16
-ROUNDS = 9
+NEW_TOKENS = 4
+ROUNDS = 60
 
 
 def measure(bundle: Path, plan: Path) -> None:
     start = time.perf_counter()
     tune_bundle(bundle, plan, BATCH_SIZES, None, "cpu", lambda line: None)
     print(f"Tuning for batch sizes {BATCH_SIZES} took {time.perf_counter() - start:.0f} s")
-    models = {"default": from_pretrained(bundle), "plan": from_pretrained(bundle, plan=plan)}
+    default, planned = from_pretrained(bundle), from_pretrained(bundle, plan=plan)
     options = {"do_sample": False, "min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
-    for size in BATCH_SIZES:
-        ids = torch.arange(10, 10 + size)[:, None]
-        rivals = {name: partial(m.generate, ids, **options) for name, m in models.items()}
-        for name, seconds in median_seconds(rivals, ROUNDS).items():
-            print(f"Batch {size}, {name}: {size * NEW_TOKENS / seconds:.1f} tokens/s")
+
+    def seconds(size: int, model: Any) -> float:
+        ids, start = torch.arange(10, 10 + size)[:, None], time.perf_counter()
+        model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+        return time.perf_counter() - start
+
+    for size, choices in read_plan(plan).batches.items():
+        changed = {k.projection: c[:2] for k, c in choices.items() if c != Choice("direct")}
+        (gains,) = paired_gains(default, [planned], partial(seconds, size), ROUNDS)
+        ratio, error = math.exp(statistics.median(gains)), noise(gains)
+        print(f"Batch {size}: {ratio:.2f} +- {error:.2f} times the default; changed: {changed}")
 
     sizes = [from_pretrained(bundle, form).get_memory_footprint() for form in RESIDENT_FORMS]
     budget = sum(sizes) // 2
