@@ -1,5 +1,6 @@
 import json
 
+import hypothesis
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -11,6 +12,12 @@ from unweight.bundle.header import read_header
 from unweight.cli import main
 
 from samples import REAL_MODEL, model_files, write_folder
+
+# The fixtures that these tests take hold no state that one example could leave for the next.
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(params=_native.available_isas())

@@ -13,8 +13,7 @@ ATTENTION = "model.layers.0.self_attn.q_proj.weight"
 
 def gaussian(*shape, seed=0):
     """BF16 bit patterns, spread as trained weights are."""
-    values = np.random.default_rng([seed, *shape]).normal(0, 0.02, shape)
-    return (np.asarray(values, np.float32).view(np.uint32) >> 16).astype(np.uint16)
+    return to_bf16(np.random.default_rng([seed, *shape]).normal(0, 0.02, shape))
 
 
 def with_every_pattern(rows=2100, columns=256):
@@ -34,13 +33,39 @@ def with_outliers(rows, columns, seed=0):
     return bits
 
 
+def to_bf16(values):
+    return (np.asarray(values, np.float32).view(np.uint32) >> 16).astype(np.uint16)
+
+
+def _fibonacci_exponents(rng, shape):
+    """The deepest Huffman tree that so many weights can have."""
+    odds = (2 / (1 + 5**0.5)) ** np.arange(30)
+    exponents = 130 - rng.choice(30, shape, p=odds / odds.sum())
+    return (exponents << 7 | rng.integers(0, 1 << 16, shape) & 0x807F).astype(np.uint16)
+
+
+DISTRIBUTIONS = {
+    "gaussian": lambda rng, shape: to_bf16(rng.normal(0, 0.02, shape)),
+    "half pruned": lambda rng, shape: to_bf16(
+        rng.normal(0, 0.02, shape) * rng.integers(0, 2, shape)
+    ),
+    "row scales": lambda rng, shape: to_bf16(
+        rng.normal(0, 1, shape) * 2.0 ** rng.integers(-30, 5, (shape[0], 1))
+    ),
+    "heavy tails": lambda rng, shape: to_bf16(0.02 * rng.standard_t(1.5, shape)),
+    "constant": lambda rng, shape: np.full(shape, rng.integers(1 << 16), np.uint16),
+    "fibonacci exponents": _fibonacci_exponents,
+    "random bits": lambda rng, shape: rng.integers(0, 1 << 16, shape, np.uint16),
+}
+
+
 def as_bytes(array):
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def safetensors_bytes(tensors, pad=True, **json_style):
     """`tensors` maps a name to BF16 bit patterns, or to a pair of a dtype and an array."""
-    header, data = {"__metadata__": {"format": "pt"}}, b""
+    header, data = {"__metadata__": {"format": "pt"}}, bytearray()
     for name, value in tensors.items():
         dtype, array = value if isinstance(value, tuple) else ("BF16", value)
         offsets = [len(data), len(data) + array.nbytes]

@@ -20,7 +20,7 @@ def dense_linear(bits, bias=False):
 
 def assert_same_bits(actual, expected):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    integers = {2: torch.int16, 4: torch.int32}[expected.element_size()]
+    integers = {2: torch.int16, 4: torch.int32, 8: torch.int64}[expected.element_size()]
     assert torch.equal(actual.detach().view(integers), expected.detach().view(integers))
 
 

@@ -8,9 +8,11 @@ from unweight.errors import UnweightError
 if TYPE_CHECKING:
     from unweight.codec.blob import decode, encode
     from unweight.cuda.arrays import DeviceMatrix
-    from unweight.torch.convert import compress_model
+    from unweight.torch.convert import compress_model, decompress_model
+    from unweight.torch.filling import load_model
     from unweight.torch.modules import Linear
     from unweight.torch.pretrained import from_pretrained
+    from unweight.torch.sources import iter_tensors
 
 __all__ = [
     "DeviceMatrix",
@@ -18,8 +20,11 @@ __all__ = [
     "UnweightError",
     "compress_model",
     "decode",
+    "decompress_model",
     "encode",
     "from_pretrained",
+    "iter_tensors",
+    "load_model",
 ]
 
 # Imported on first use, so that the core starts quickly and works without torch.
@@ -28,8 +33,11 @@ _HOMES = {
     "Linear": "torch.modules",
     "compress_model": "torch.convert",
     "decode": "codec.blob",
+    "decompress_model": "torch.convert",
     "encode": "codec.blob",
     "from_pretrained": "torch.pretrained",
+    "iter_tensors": "torch.sources",
+    "load_model": "torch.filling",
 }
 
 

@@ -77,4 +77,13 @@ void decode_rows(Chunks&& chunks, const Kernels& kernels, size_t row, size_t end
 const Kernels* avx2_kernels();
 const Kernels* portable_kernels();
 
+// Best first.
+inline std::vector<const Kernels*> available_kernels() {
+  std::vector<const Kernels*> available;
+  for (const Kernels* kernels : {avx2_kernels(), portable_kernels()}) {
+    if (kernels) available.push_back(kernels);
+  }
+  return available;
+}
+
 }  // namespace unweight

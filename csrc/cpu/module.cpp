@@ -23,15 +23,6 @@ namespace {
 using Input = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Output = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
-// Best first.
-std::vector<const Kernels*> available_kernels() {
-  std::vector<const Kernels*> available;
-  for (const Kernels* kernels : {avx2_kernels(), portable_kernels()}) {
-    if (kernels) available.push_back(kernels);
-  }
-  return available;
-}
-
 std::atomic<const Kernels*> active{nullptr};
 const Kernels& kernels() { return *active; }
 

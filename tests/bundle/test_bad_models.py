@@ -1,11 +1,12 @@
 import os
 import struct
+import time
 
 import pytest
 
 from unweight.bundle import compress
 
-from samples import gaussian, model_files, safetensors_bytes, sharded_files, write_folder
+from samples import flip_bit, gaussian, safetensors_bytes, sharded_files, write_folder
 
 GOOD = safetensors_bytes({"a": gaussian(64, 64), "b": gaussian(64, 64)})
 
@@ -25,9 +26,9 @@ def framed(header):
         (b"\n<!DOCTYPE html><html>403</html>", "HTML"),
         (b"GGUF\3\0\0\0" + bytes(20), "GGUF"),
         (b"PK\3\4" + bytes(range(40)), "pickle"),
-        (struct.pack("<Q", 1 << 62) + GOOD[8:], "not a safetensors file"),
+        (struct.pack("<Q", 1 << 62) + GOOD[8:], "claims a header of over"),
         (framed(b"[1]"), "not a JSON object"),
-        (framed(b"[" * 100_000), "not a JSON object"),
+        (framed(b"[" * 100_000), "nested more than"),
         (framed(b'{"a": {"dtype": "U8", "shape": [-1], "data_offsets": [0, 1]}}'), "malformed"),
         (GOOD.replace(b"[64, 64]", b"[64, 65]", 1), "wrong for BF16 of shape [64, 65]"),
         (GOOD.replace(b"8192, 16384", b"8190, 16382"), "tensor b overlaps"),
@@ -84,7 +85,13 @@ def test_models_and_bundles_are_not_confused(cli, model, bundle):
 
 
 def test_a_source_that_changes_is_noticed(cli, model, monkeypatch, tmp_path):
-    monkeypatch.setattr(compress, "check_digests", lambda *_: write_folder(model, model_files(1)))
+    def change_but_keep_the_size_and_time(*_):
+        before = (model / "model.safetensors").stat()
+        time.sleep(0.02)  # The clock of file times ticks slowly.
+        flip_bit(model / "model.safetensors", -1)
+        os.utime(model / "model.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    monkeypatch.setattr(compress, "check_digests", change_but_keep_the_size_and_time)
     assert "changed while it was being read" in cli.error("compress", model)
     assert os.listdir(tmp_path) == ["model"]
 
@@ -92,3 +99,21 @@ def test_a_source_that_changes_is_noticed(cli, model, monkeypatch, tmp_path):
 def test_names_cannot_drive_the_terminal(cli, tmp_path):
     write_folder(tmp_path / "m", {"[red]\x1b[2J\n.safetensors": b""})
     assert r"m/[red]\x1b[2J\n.safetensors: is empty" in cli.error("compress", "m")
+
+
+def test_names_in_reports_are_plain_text(cli, tmp_path):
+    name = "[bold]\x1b]0;x\x07\u202e"
+    files = {
+        f"{name}.safetensors": safetensors_bytes({name: (name, gaussian(3))}),
+        f"{name}/.git": b"",
+    }
+    source = write_folder(tmp_path / "m", files)
+    commands = [
+        ("compress", source, "-o", "b"),
+        ("inspect", "b"),
+        ("inspect", "m"),
+        ("verify", "b", "m"),
+    ]
+    for command in commands:
+        output = cli(*command).stdout
+        assert r"[bold]\x1b]0;x\x07\u202e" in output and output.replace("\n", "").isprintable()

@@ -1,4 +1,8 @@
 import fnmatch
+import http.server
+import subprocess
+import sys
+import threading
 
 import huggingface_hub
 import pytest
@@ -69,3 +73,29 @@ def test_a_pickle_that_is_the_only_copy_is_kept():
     assert hub.other_copies([*names, "original/consolidated.00.pth"]) == [
         "original/consolidated.00.pth"
     ]
+
+
+@pytest.mark.parametrize("is_offline", [False, True])
+def test_the_token_and_the_offline_setting_reach_the_client(tmp_path, is_offline):
+    requests = []
+
+    class Gated(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append((self.path, self.headers["Authorization"]))
+            self.send_error(404)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Gated) as server:
+        threading.Thread(target=server.serve_forever).start()
+        settings = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path),
+            "HF_TOKEN": "hf_example",
+            "HF_HUB_OFFLINE": str(int(is_offline)),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+        }
+        command = [sys.executable, "-m", "unweight", "compress", "org/name", "--revision", "v2"]
+        result = subprocess.run(command, env=settings, cwd=tmp_path, capture_output=True, text=True)
+        server.shutdown()
+    assert result.returncode == 1 and result.stderr.startswith("Error: org/name: ")
+    asked = {("/v2" in path, token) for path, token in requests}
+    assert asked == (set() if is_offline else {(True, "Bearer hf_example")})

@@ -11,6 +11,7 @@ from unweight.codec import reference
 
 from samples import (
     ATTENTION,
+    DISTRIBUTIONS,
     MLP,
     gaussian,
     model_files,
@@ -48,6 +49,19 @@ CASES = {
             MLP: gaussian(64, 64),
         }
     ),
+    "odd distributions": weights(
+        {name: make(np.random.default_rng(0), (600, 333)) for name, make in DISTRIBUTIONS.items()}
+    ),
+    "shards beside a whole copy": sharded_files()
+    | {"consolidated.safetensors": safetensors_bytes(model_tensors())},
+    "parts with the same names": {
+        f"{part}/model.safetensors": safetensors_bytes({MLP: gaussian(99, 99, seed=len(part))})
+        for part in ("vae", "unet")
+    },
+    "as Windows saves it": {
+        name: b"\xef\xbb\xbf" + data + b"\r\n" if name.endswith(".json") else data
+        for name, data in (sharded_files() | {"config.json": b"{}"}).items()
+    },
     "no tensors": weights({}),
     "untidy header": weights(model_tensors(), pad=False, indent=2, sort_keys=True),
     "trailing bytes": {"model.safetensors": model_files()["model.safetensors"] + b"tail"},

@@ -65,6 +65,8 @@ def test_a_bundle_cloned_without_lfs_says_so(cli, bundle):
         (lambda m: m.update(format=2), "upgrade unweight"),
         (lambda m: m["files"][0].update(path="../escaped"), "unsafe path"),
         (lambda m: m["files"][0].update(path="/escaped"), "unsafe path"),
+        (lambda m: m["files"][0].update(path=".Git/hooks/pre-commit"), "unsafe path"),
+        (lambda m: m["files"][0].update(path="d/" * 2000 + "x"), "unsafe path"),
         (lambda m: m["files"][0].update(blobs=[999]), "not a valid manifest"),
         (lambda m: m["files"].append(m["files"][0]), "listed twice"),
         (lambda m: m["files"].pop(0), "a blob is unused"),

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -222,8 +223,37 @@ def test_describing_the_weight_does_not_decode_it(pair, monkeypatch):
 )
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_write_in_place_is_never_dropped(pair, write, mode):
-    with mode(), pytest.raises(RuntimeError, match="cannot be changed in place"):
-        write(pair[1].weight)
+    for weight in (pair[1].weight, pair[1].state_dict()["weight"]):
+        with mode(), pytest.raises(RuntimeError, match="cannot be changed in place"):
+            write(weight)
+
+
+def test_a_weight_cannot_be_made_trainable(pair):
+    pair[1].weight.requires_grad = False
+    for ask in (lambda w: w.requires_grad_(), lambda w: setattr(w, "requires_grad", True)):
+        with pytest.raises(RuntimeError, match="cannot be trained"):
+            ask(pair[1].weight)
+
+
+def test_a_state_dict_decodes_only_when_it_is_used(pair, monkeypatch, tmp_path):
+    dense, layer = pair
+    other = unweight.Linear.from_linear(dense_linear(with_outliers(70, 200, seed=1), bias=True))
+    with monkeypatch.context() as patch:
+        if layer.packed.resident == "palette":
+            patch.delattr(_native, "matrix_decode")
+        state = layer.state_dict()
+        layer.load_state_dict(other.state_dict())
+    assert_same_bits(layer.weight, other.weight)
+    torch.save(state, tmp_path / "a")
+    safetensors.torch.save_file(state, tmp_path / "b")
+    for saved in (torch.load(tmp_path / "a"), safetensors.torch.load_file(tmp_path / "b")):
+        assert type(saved["weight"]) is torch.Tensor
+        assert_same_bits(saved["weight"], dense.weight)
+
+
+def test_export(pair):
+    x = normal(3, 200)
+    assert_same_bits(torch.export.export(pair[1], (x,)).module()(x), pair[1](x))
 
 
 def test_assigning_a_weight_compresses_it(pair):

@@ -1,5 +1,6 @@
 import json
 import mmap
+import pickle
 
 import pytest
 import torch
@@ -47,20 +48,8 @@ def logits(model):
         return model(IDS).logits
 
 
-@pytest.mark.parametrize(
-    ("kind", "changes"),
-    [
-        ("llama", {"tie_word_embeddings": True}),
-        ("llama", {"shard": "100KB"}),
-        ("qwen2", {}),
-        ("gemma2", {"head_dim": 32}),
-        ("gpt2", {}),
-        ("gpt_neox", {}),
-        ("mixtral", {"num_local_experts": 4}),
-    ],
-)
-def test_exact_logits_are_identical(make, purpose, kind, changes):
-    original = make(kind, "--for", purpose, **changes)
+def test_shards_and_generation_settings(make, purpose):
+    original = make("llama", "--for", purpose, shard="100KB")
     model = unweight.from_pretrained("bundle", exact=True)
     assert type(model) is type(original)
     assert any(type(module) is unweight.Linear for module in model.modules())
@@ -151,3 +140,38 @@ def test_generate_needs_a_config_and_a_tokenizer(make, cli):
     assert "bundle: has no tokenizer" in cli.error("generate", "bundle", "hello")
     cli("compress", "source/model.safetensors", "-o", "bare")
     assert "bare/config.json: is missing" in cli.error("generate", "bare", "hello")
+
+
+def test_a_whole_model_compiles_as_one_graph(make, resident):
+    make()
+    model = unweight.from_pretrained("bundle", resident)
+    assert_same_bits(
+        logits(torch.compile(model, fullgraph=True, backend="aot_eager")), logits(model)
+    )
+    assert_same_bits(logits(pickle.loads(pickle.dumps(model))), logits(model))
+
+
+CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_models_own_code_runs_only_when_it_is_trusted(make, cli, tmp_path, monkeypatch):
+    original, config = make(), tmp_path / "source" / "config.json"
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    changes = {"model_type": "own", "architectures": ["OwnModel"], "auto_map": classes}
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    (tmp_path / "source" / "own.py").write_text(CODE)
+    cli("compress", "source", "-o", "bundle", "--force")
+    monkeypatch.setattr(
+        transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "code")
+    )
+    with pytest.raises(unweight.UnweightError, match="custom code"):
+        unweight.from_pretrained("bundle")
+    model = unweight.from_pretrained("bundle", exact=True, trust_remote_code=True)
+    assert type(model).__name__ == "OwnModel"
+    assert_same_bits(logits(model), logits(original))

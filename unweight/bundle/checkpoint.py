@@ -1,6 +1,7 @@
 """Lists a model's files and checks that they are whole, before any work starts."""
 
-import json
+import codecs
+import itertools
 import logging
 import os
 import posixpath
@@ -12,12 +13,23 @@ from typing import NamedTuple
 
 from unweight.bundle import roles
 from unweight.bundle.files import InputFile, fingerprint
-from unweight.bundle.header import CONVERT, Header, Segment, read_header
+from unweight.bundle.header import CONVERT, Header, Segment, Tensor, read_header
 from unweight.bundle.hub import Location
+from unweight.bundle.limits import (
+    MAX_FILES,
+    MAX_FOLDER_DEPTH,
+    MAX_HEADER_BYTES,
+    MAX_TENSORS,
+    parse_json,
+)
 from unweight.codec.layout import Bytes
 from unweight.errors import UnweightError
 
 logger = logging.getLogger(__name__)
+
+# A blob costs about 100 bytes, so neighbouring tensors under this size share one, up to the next.
+SMALL_TENSOR_BYTES = 8 << 10
+MOST_RUN_BYTES = 64 << 10
 
 
 class Part(NamedTuple):
@@ -36,7 +48,7 @@ class SourceFile:
     name: str  # Relative to the model, with forward slashes.
     path: Path
     size: int
-    fingerprint: tuple[int, int]
+    fingerprint: tuple[int, ...]
     header: Header | None  # None for a side file.
 
     @property
@@ -45,14 +57,37 @@ class SourceFile:
             return self.header.segments
         return [Segment(0, self.size, self.name)] if self.size else []
 
-    def parts(self) -> Iterator[Part]:
+    def blob_segments(self) -> Iterator[Segment]:
+        """The ranges that each become a blob."""
+        run: list[Segment] = []
         for segment in self.segments:
+            is_small = segment.tensor is not None and segment.size < SMALL_TENSOR_BYTES
+            if run and (not is_small or segment.offset - run[0].offset >= MOST_RUN_BYTES):
+                yield _merge(run)
+                run = []
+            if is_small:
+                run.append(segment)
+            else:
+                yield segment
+        if run:
+            yield _merge(run)
+
+    def parts(self) -> Iterator[Part]:
+        for segment in self.blob_segments():
             for span in segment.layout.cut(segment.size):
                 yield Part(segment, segment.offset + span.start, span.stop - span.start)
 
     def check_unchanged(self) -> None:
         if fingerprint(self.path.stat()) != self.fingerprint:
             raise UnweightError(f"{self.path}: changed while it was being read; run this again")
+
+
+def _merge(run: list[Segment]) -> Segment:
+    if len(run) == 1:
+        return run[0]
+    dtype, *others = {segment.tensor.dtype for segment in run if segment.tensor}
+    tensor = None if others else Tensor(run[0].label, dtype, ())
+    return Segment(run[0].offset, sum(segment.size for segment in run), run[0].label, tensor)
 
 
 @dataclass(frozen=True)
@@ -77,7 +112,10 @@ def open_checkpoint(location: Location, output: Path | None = None) -> Checkpoin
         raise UnweightError(f"{root}: is a bundle, not a model; `unweight decompress` restores it")
 
     omitted = dict.fromkeys(location.skipped, "the weights again in another format")
-    names = sorted(_walk(root, "", omitted, output.resolve() if output else None, frozenset()))
+    found = _walk(root, "", omitted, output.resolve() if output else None, frozenset())
+    names = sorted(itertools.islice(found, MAX_FILES + 1))
+    if len(names) > MAX_FILES:
+        raise UnweightError(f"{root}: holds more than {MAX_FILES:,} files, the limit")
     files = [_open_file(name, root / name, roles.is_weights(name)) for name in names]
     for name in names:
         if name.endswith(".safetensors.index.json") and not Path(name).name.startswith("._"):
@@ -98,6 +136,8 @@ def _walk(
     folder: Path, prefix: str, omitted: dict[str, str], output: Path | None, above: frozenset[Path]
 ) -> Iterator[str]:
     """Follows symbolic links, since the Hub's cache is made of them."""
+    if prefix.count("/") > MAX_FOLDER_DEPTH:
+        raise UnweightError(f"{folder}: is more than {MAX_FOLDER_DEPTH} folders deep, the limit")
     above |= {folder.resolve()}
     for entry in sorted(os.listdir(folder)):
         path, name = folder / entry, prefix + entry
@@ -106,7 +146,7 @@ def _walk(
         if not path.exists():
             raise UnweightError(f"{path}: is a link to a missing file; download the model again")
         mode = path.stat().st_mode
-        if entry == ".git":
+        if entry.lower() == ".git":
             omitted[name] = "git history"
         elif stat.S_ISREG(mode):
             yield name
@@ -132,15 +172,18 @@ def _open_file(name: str, path: Path, is_weights: bool) -> SourceFile:
 def index_shards(index: bytes) -> set[str]:
     """The files that a shard index names. Raises ValueError if it is not one."""
     try:
-        shards = set(json.loads(index)["weight_map"].values())
+        shards = set(
+            parse_json(index.removeprefix(codecs.BOM_UTF8), MAX_TENSORS)["weight_map"].values()
+        )
         return {posixpath.normpath(shard) for shard in shards}
-    except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
+    except (ValueError, LookupError, TypeError, AttributeError):
         raise ValueError("is not a valid shard index; download it again") from None
 
 
 def _check_index(root: Path, index: str, names: set[str]) -> None:
     try:
-        shards = index_shards((root / index).read_bytes())
+        with (root / index).open("rb") as file:
+            shards = index_shards(file.read(MAX_HEADER_BYTES))
     except ValueError as error:
         raise UnweightError(f"{root / index}: {error}") from None
     shards = {posixpath.join(posixpath.dirname(index), shard) for shard in shards}

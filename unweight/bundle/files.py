@@ -12,8 +12,9 @@ from unweight.codec.layout import Bytes
 from unweight.errors import UnweightError
 
 
-def fingerprint(status: os.stat_result) -> tuple[int, int]:
-    return status.st_size, status.st_mtime_ns
+def fingerprint(status: os.stat_result) -> tuple[int, ...]:
+    """Copying tools set the time of modification back, but none can set that of the change."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 class InputFile:

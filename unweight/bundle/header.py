@@ -4,18 +4,21 @@ The safetensors library does not say where a tensor lies, and refuses trailing b
 newer than itself, all of which a byte-exact copy needs.
 """
 
-import json
 import math
 import struct
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from unweight.bundle.files import InputFile
+from unweight.bundle.limits import (
+    MAX_DIMENSIONS,
+    MAX_HEADER_BYTES,
+    MAX_TENSORS,
+    LimitExceeded,
+    parse_json,
+)
 from unweight.codec.layout import Layout
 from unweight.errors import UnweightError
-
-MAX_HEADER_BYTES = 100_000_000  # The safetensors library's own limit.
-MAX_DIMENSIONS = 64
 
 _DTYPE_BITS = {
     **{f"{kind}{bits}": bits for kind in "FIU" for bits in (16, 32, 64)},
@@ -52,7 +55,7 @@ class Segment(NamedTuple):
     offset: int
     size: int
     label: str
-    tensor: Tensor | None = None
+    tensor: Tensor | None = None  # For a run of small tensors of one type, it describes them all.
 
     @property
     def layout(self) -> Layout:
@@ -88,18 +91,27 @@ def _identify(start: bytes) -> str:
     for signature, cause in _FOREIGN.items():
         if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(signature):
             return cause
+    if start[8:9] == b"{":
+        return f"claims a header of over {MAX_HEADER_BYTES:,} bytes, the limit; download it again"
     return "is not a safetensors file: it does not start with a plausible header length"
 
 
 def parse_header(data: bytes, file_bytes: int) -> Header:
     """`data` is the length field and the JSON after it. Raises ValueError with the cause."""
+    too_many = ValueError(f"has more than {MAX_TENSORS:,} tensors, the limit")
+    if data.count(b'"data_offsets"') > MAX_TENSORS:
+        raise too_many
     try:
-        entries = json.loads(data[8:].decode())
-    except (ValueError, RecursionError):
+        entries = parse_json(data[8:], 4 * MAX_TENSORS)
+    except LimitExceeded as error:
+        raise ValueError(f"its header {error}") from None
+    except ValueError:
         entries = None
     if not isinstance(entries, dict) or data[:8] != struct.pack("<Q", len(data) - 8):
         raise ValueError("is not a safetensors file: its header is not a JSON object")
     entries.pop("__metadata__", None)
+    if len(entries) > MAX_TENSORS:
+        raise too_many
     placed = sorted(_parse_entry(name, entry) for name, entry in entries.items())
 
     segments = [Segment(0, len(data), "the header")]
@@ -123,7 +135,12 @@ def parse_header(data: bytes, file_bytes: int) -> Header:
 
 def _parse_entry(name: str, entry: Any) -> tuple[int, int, Tensor]:
     match entry:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [start, stop]} if (
+        # The safetensors library takes the three fields as a list too.
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [start, stop]} | [
+            str(dtype),
+            list(shape),
+            [start, stop],
+        ] if (
             all(type(number) is int and 0 <= number < 1 << 64 for number in (*shape, start, stop))
             and start <= stop
         ):

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from unweight._native import MAX_CHUNK_SOURCE_BYTES
 from unweight.bundle.files import InputFile
+from unweight.bundle.limits import MAX_FILES, MAX_FOLDER_DEPTH, MAX_MANIFEST_BYTES, parse_json
 from unweight.codec.chunks import ENCODINGS, Chunk, checksum
 from unweight.codec.layout import CHUNK_ALIGNMENT
 from unweight.errors import CorruptBundle, UnweightError
 
 FORMAT = 1
-MAX_MANIFEST_BYTES = 256 << 20  # Enough for about 5 TB of weights.
 REDOWNLOAD = "download or compress the bundle again"
 
 _PREFIX = b'{"checksum":"%016x",'
@@ -81,22 +81,26 @@ def read_manifest(path: Path) -> Manifest:
     file = InputFile(path)
     if file.size > MAX_MANIFEST_BYTES:
         raise CorruptBundle(f"{path}: is larger than {MAX_MANIFEST_BYTES >> 20} MiB, the limit")
-    data = file.read(0, file.size).tobytes()
+    return parse_manifest(file.read(0, file.size).tobytes(), path)
+
+
+def parse_manifest(data: bytes, path: Path) -> Manifest:
     if data[:_PREFIX_BYTES] != _PREFIX % checksum(data[_PREFIX_BYTES:]):
         raise CorruptBundle(f"{path}: fails its checksum; {REDOWNLOAD}")
     try:
-        body = json.loads(data)
+        body = parse_json(data, MAX_MANIFEST_BYTES // 24)
         version = _integer(body["format"], 1)
         if version > FORMAT:
             raise UnweightError(
                 f"{path}: is in format {version} and this release reads {FORMAT}; upgrade unweight"
             )
         return _parse(body)
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise CorruptBundle(f"{path}: is not a valid manifest: {error}") from None
 
 
 def _parse(body: dict[str, Any]) -> Manifest:
+    _require(len(body["files"]) <= MAX_FILES, f"it lists more than {MAX_FILES:,} files")
     blobs = [
         Blob(_integer(blob["container"], 1), tuple(map(_parse_chunk, blob["chunks"])))
         for blob in body["blobs"]
@@ -137,7 +141,10 @@ def _parse_file(entry: dict[str, Any], blob_sizes: list[int]) -> StoredFile:
         sha256=_text(entry["sha256"], "[0-9a-f]{64}"),
         blobs=tuple(_integer(index, 0) for index in entry["blobs"]),
     )
-    _require(not {"", ".", ".."} & set(file.path.split("/")), f"unsafe path {file.path!r:.80}")
+    parts = file.path.lower().split("/")
+    # git would run whatever a restored .git folder told it to.
+    is_safe = len(parts) <= 1 + MAX_FOLDER_DEPTH and not {"", ".", "..", ".git"} & set(parts)
+    _require(is_safe, f"unsafe path {file.path!r:.80}")
     stored = sum(blob_sizes[index] for index in file.blobs)
     _require(stored == (0 if file.kind == "loose" else file.size), "a file has the wrong size")
     _require(file.kind != "weights" or bool(file.blobs), "a weights file is empty")

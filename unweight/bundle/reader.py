@@ -1,6 +1,8 @@
 """Reads a bundle. Every byte that it hands out has passed its checksum."""
 
+import bisect
 import hashlib
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +14,8 @@ from unweight import _native
 from unweight.bundle.checkpoint import is_bundle
 from unweight.bundle.containers import HEADER_BYTES, container_header
 from unweight.bundle.files import InputFile
-from unweight.bundle.header import LFS_CAUSE, LFS_SIGNATURE, MAX_HEADER_BYTES, Header, parse_header
+from unweight.bundle.header import LFS_CAUSE, LFS_SIGNATURE, Header, Segment, parse_header
+from unweight.bundle.limits import MAX_HEADER_BYTES, memory_bytes
 from unweight.bundle.manifest import REDOWNLOAD, StoredFile, read_manifest
 from unweight.bundle.roles import CONTAINER_NAME, MANIFEST_NAME
 from unweight.codec import palette
@@ -47,6 +50,14 @@ class Piece(NamedTuple):
             ) from None
 
 
+class Placed(NamedTuple):
+    """A segment of a weights file, and where in which blob it starts."""
+
+    segment: Segment
+    blob: int
+    start: int
+
+
 class Bundle:
     """Opening checks the manifest, and the size and header of each container."""
 
@@ -65,6 +76,7 @@ class Bundle:
         self.manifest = read_manifest(folder / MANIFEST_NAME)
         self._spare_buffers: list[Bytes] = []
         self._offsets: list[int] = []
+        self.blob_sizes = [blob.source_bytes for blob in self.manifest.blobs]
         sizes: dict[int, int] = {}
         for blob in self.manifest.blobs:
             self._offsets.append(sizes.setdefault(blob.container, HEADER_BYTES))
@@ -86,17 +98,23 @@ class Bundle:
         return overhead + sum(blobs[i].stored_bytes for i in used)
 
     def header(self, file: StoredFile) -> Header:
-        """The header of a weights file. Its segments match `file.blobs` one to one."""
-        sizes = [self.manifest.blobs[i].source_bytes for i in file.blobs]
-        if sizes[0] <= 8 + MAX_HEADER_BYTES:
+        """The header of a weights file. None of its segments spans two blobs."""
+        ends = list(itertools.accumulate(self.blob_sizes[i] for i in file.blobs))
+        if ends[0] <= 8 + MAX_HEADER_BYTES:
             data = self.read_blob(file.blobs[0], f"the header of {file.path}").tobytes()
             try:
                 header = parse_header(data, file.size)
-                if [segment.size for segment in header.segments] == sizes:
+                if set(ends) <= {segment.offset + segment.size for segment in header.segments}:
                     return header
             except ValueError:
                 pass
         raise CorruptBundle(f"{self.folder / MANIFEST_NAME}: does not fit {file.path}'s header")
+
+    def place(self, file: StoredFile, header: Header) -> Iterator[Placed]:
+        starts = list(itertools.accumulate((self.blob_sizes[i] for i in file.blobs), initial=0))
+        for segment in header.segments:
+            number = bisect.bisect(starts, segment.offset) - 1
+            yield Placed(segment, file.blobs[number], segment.offset - starts[number])
 
     def stream(self, file: StoredFile) -> Iterator[Bytes]:
         """A source file's bytes in order. Raises at the end if their SHA-256 is wrong."""
@@ -109,7 +127,8 @@ class Bundle:
         else:
             labels = [file.path] * len(file.blobs)
             if file.kind == "weights":
-                labels = [segment.label for segment in self.header(file).segments]
+                placed = self.place(file, self.header(file))
+                labels = [segment.label for segment, _, start in placed if start == 0]
             blobs = zip(file.blobs, labels, strict=True)
             pieces = (piece for blob, label in blobs for piece in self._pieces(blob, label))
             parts = ordered_map(Piece.decode, pieces, self.threads)
@@ -122,7 +141,7 @@ class Bundle:
             raise CorruptBundle(f"{culprit}; {REDOWNLOAD}")
 
     def read_blob(self, blob: int, label: str) -> Bytes:
-        out = np.empty(self.manifest.blobs[blob].source_bytes, np.uint8)
+        out = np.empty(self._checked_size(blob, label), np.uint8)
         jobs, start = [], 0
         for piece in self._pieces(blob, label):
             jobs.append((piece, out[start : start + piece.chunk.source_bytes]))
@@ -135,6 +154,7 @@ class Bundle:
 
         One that is not `to_keep` is read instead, as mapped pages would stay with the process.
         """
+        self._checked_size(blob, label)
         pieces = self._pieces(blob, label)
         sizes = [piece.chunk.source_bytes for piece in pieces]
         if any(size % (2 * columns) for size in sizes):
@@ -142,6 +162,13 @@ class Bundle:
         if all(piece.chunk.encoding == "palette" for piece in pieces):
             return self._map_payload(pieces, columns, to_keep)
         return palette.join_payload(self._recode(pieces, columns), sizes, columns)
+
+    def _checked_size(self, blob: int, label: str) -> int:
+        if (size := self.blob_sizes[blob]) > memory_bytes():
+            raise UnweightError(
+                f"{self.folder}: {label} is {size:,} bytes, more than this machine has"
+            )
+        return size
 
     def _recode(self, pieces: list[Piece], columns: int) -> Iterator[Bytes]:
         """Each palette chunk is valid until the next is asked for, as its buffer is used again."""

@@ -56,18 +56,19 @@ def describe_bundle(bundle: Bundle) -> Report:
     for file in bundle.manifest.files:
         if file.kind != "weights":
             continue
-        for segment, index in zip(bundle.header(file).segments, file.blobs, strict=True):
+        for segment, index, start in bundle.place(file, bundle.header(file)):
             if tensor := segment.tensor:
                 role = tensor_role(tensor.name, len(tensor.shape))
                 blob = bundle.manifest.blobs[index]
+                share = blob.stored_bytes * segment.size // bundle.blob_sizes[index]
                 totals[role].update(
                     tensors=1,
                     weights=math.prod(tensor.shape),
                     source_bytes=segment.size,
-                    stored_bytes=0 if index in seen else blob.stored_bytes,
+                    stored_bytes=0 if (index, start) in seen else share,
                 )
                 encodings[role].update(chunk.encoding for chunk in blob.chunks)
-                seen.add(index)
+                seen.add((index, start))
     roles = {
         role: {**totals[role], "encodings": sorted(encodings[role])} for role in sorted(totals)
     }

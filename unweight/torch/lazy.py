@@ -1,17 +1,19 @@
 """A read-only tensor that knows its shape, type and device, and decodes only when it is used."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
+Lazy = TypeVar("Lazy", bound="LazyTensor")
 
 READ_ONLY = (
     "a compressed weight cannot be changed in place; "
-    "assign a new tensor to `.weight`, or use `load_state_dict`"
+    "assign a new tensor to `.weight`, use `load_state_dict`, or call `decompress_model` first"
 )
 
 
@@ -20,13 +22,13 @@ class LazyTensor(Tensor):
 
     @staticmethod
     def __new__(
-        cls: type["LazyTensor"],
+        cls: type[Lazy],
         source: Callable[[], Tensor],
         shape: Sequence[int],
         dtype: torch.dtype,
         device: torch.device,
         strides: Sequence[int] | None = None,
-    ) -> "LazyTensor":
+    ) -> Lazy:
         tensor = Tensor._make_wrapper_subclass(
             cls, shape, strides=strides, dtype=dtype, device=device
         )
@@ -76,6 +78,41 @@ class LazyTensor(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyTensor(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+
+class FrozenWeight(LazyTensor):
+    """What `.weight` gives. It is made anew each time, so a flag set on it would be lost."""
+
+    _is_param = True  # Makes isinstance(weight, nn.Parameter) true.
+
+    @property
+    def requires_grad(self) -> bool:
+        return False
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if wanted:
+            raise RuntimeError(
+                "a compressed weight cannot be trained; call `decompress_model` first"
+            )
+
+    def requires_grad_(self, mode: bool = True) -> Tensor:
+        self.requires_grad = mode
+        return self
+
+
+class SavedWeight(LazyTensor):
+    """What a state dict holds. Writers of files ask for an address, and then it stays decoded."""
+
+    @functools.cached_property
+    def _dense(self) -> Tensor:
+        return self.source()
+
+    def data_ptr(self) -> int:
+        return self._dense.data_ptr()
+
+    def untyped_storage(self) -> Any:
+        return self._dense.untyped_storage()
 
 
 def _like(model: Tensor, source: Callable[[], Tensor]) -> LazyTensor:

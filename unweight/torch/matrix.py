@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from unweight.torch import backends, ops
-from unweight.torch.lazy import LazyTensor
+from unweight.torch.lazy import Lazy, LazyTensor
 
 
 class PackedMatrix(nn.Module):
@@ -57,9 +57,15 @@ class PackedMatrix(nn.Module):
     def forward(self) -> Tensor:
         return ops.decode(self.payload, self.rows, self.columns).to(self.prototype.dtype)
 
-    def lazy(self) -> LazyTensor:
+    def snapshot(self) -> "PackedMatrix":
+        """The same values, whatever is later loaded into this one. The payload is shared."""
+        copy = PackedMatrix(self.payload, self.rows, self.columns)
+        copy.prototype = self.prototype
+        return copy
+
+    def lazy(self, kind: type[Lazy]) -> Lazy:
         shape = (self.rows, self.columns)
-        return LazyTensor(self, shape, self.prototype.dtype, self.payload.device)
+        return kind(self, shape, self.prototype.dtype, self.payload.device)
 
     def extra_repr(self) -> str:
         bits = 8 * self.payload.nbytes / max(1, self.rows * self.columns)

@@ -7,32 +7,45 @@ from torch import Tensor, nn
 
 from unweight.plans import AUTO, FULL_DECODE, Choice, check_resident, covers
 from unweight.torch import ops
-from unweight.torch.lazy import LazyTensor
+from unweight.torch.lazy import FrozenWeight, LazyTensor, SavedWeight
 from unweight.torch.matrix import PackedMatrix
 
 
-class _Compressed(nn.Module):
+class Compressed(nn.Module):
     """Presents the packed matrix as `.weight`, and as "weight" in state dicts."""
 
     packed: PackedMatrix
+    _plain_class: type[nn.Module]
 
     @classmethod
     def _convert(cls, module: nn.Module, packed: PackedMatrix) -> Self:
         """Change a stock layer into this class in place: its hooks and references to it hold."""
-        del module._parameters["weight"]
-        module.__class__ = cls
+        if not isinstance(module, cls):
+            del module._parameters["weight"]
+            module.__class__ = _combine(type(module), cls)
         module.packed = packed
         assert isinstance(module, cls)
         return module
+
+    def _restore(self, weight: nn.Parameter) -> None:
+        """The inverse of `_convert`."""
+        del self.packed
+        for option in ("exact", "choices"):
+            vars(self).pop(option, None)
+        self._parameters = {"weight": weight, **self._parameters}
+        self.__class__ = self._plain_class  # type: ignore[assignment]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # A combined class has no name that pickle could look up.
+        ours = next(kind for kind in type(self).__mro__ if Compressed in kind.__bases__)
+        return _blank, (self._plain_class, ours), self.__getstate__()  # type: ignore[no-untyped-call]
 
     @property
     def weight(self) -> Tensor:
         """Read-only. Its shape, type and device are free; any real use decodes it."""
         if torch.compiler.is_compiling():
             return self.packed.forward()
-        weight = self.packed.lazy()
-        weight._is_param = True  # Makes isinstance(weight, nn.Parameter) true.
-        return weight
+        return self.packed.lazy(FrozenWeight)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
@@ -43,15 +56,17 @@ class _Compressed(nn.Module):
             self.packed = self._pack(value)
 
     def _pack(self, weight: Tensor) -> PackedMatrix:
-        narrowed = weight.detach().to(self.packed.payload.device, torch.bfloat16)
+        device, dtype = self.packed.payload.device, self.packed.prototype.dtype
+        source = weight.source if isinstance(weight, LazyTensor) else None
+        if isinstance(source, PackedMatrix) and weight.dtype == torch.bfloat16:
+            return source.snapshot().place(device, self.packed.resident).to(dtype)
+        narrowed = weight.detach().to(device, torch.bfloat16)
         if weight.dtype != torch.bfloat16 and not torch.equal(narrowed.to(weight), weight):
             raise ValueError(f"these {weight.dtype} weights would be rounded; convert them to BF16")
-        return PackedMatrix.from_dense(narrowed, self.packed.resident).to(
-            self.packed.prototype.dtype
-        )
+        return PackedMatrix.from_dense(narrowed, self.packed.resident).to(dtype)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination[prefix + "weight"] = self.packed.forward()
+        destination[prefix + "weight"] = self.packed.snapshot().lazy(SavedWeight)
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
@@ -67,9 +82,26 @@ class _Compressed(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
-class Linear(_Compressed, nn.Linear):  # type: ignore[override]
+_combined: dict[type, type] = {}
+
+
+def _combine(plain: type[nn.Module], ours: type[Compressed]) -> Any:
+    """A subclass of a stock layer stays first, so that its `super().forward` reaches ours."""
+    if plain is ours._plain_class:
+        return ours
+    if plain not in _combined:
+        _combined[plain] = type(plain.__name__, (plain, ours), {"_plain_class": plain})
+    return _combined[plain]
+
+
+def _blank(plain: type[nn.Module], ours: type[Compressed]) -> Any:
+    return object.__new__(_combine(plain, ours))
+
+
+class Linear(Compressed, nn.Linear):  # type: ignore[override]
     """An `nn.Linear` whose BF16 weight stays compressed. Make one with `Linear.from_linear`."""
 
+    _plain_class = nn.Linear
     exact: bool
     choices: tuple[tuple[int, Choice], ...] = ()  # From a plan, by ascending batch size.
 
@@ -116,8 +148,10 @@ class Linear(_Compressed, nn.Linear):  # type: ignore[override]
         return AUTO
 
 
-class Embedding(_Compressed, nn.Embedding):  # type: ignore[override]
+class Embedding(Compressed, nn.Embedding):  # type: ignore[override]
     """An `nn.Embedding` that decodes only the rows that are looked up."""
+
+    _plain_class = nn.Embedding
 
     def forward(self, input: Tensor) -> Tensor:
         packed = self.packed

@@ -4,28 +4,19 @@ transformers does the loading, from a state dict whose matrices are lazy. So it 
 weights and builds buffers exactly as it would for the original, and reads no matrix to do so.
 """
 
-import logging
 import os
-import posixpath
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from unweight.bundle import hub
-from unweight.bundle.checkpoint import index_shards
-from unweight.bundle.manifest import StoredFile
-from unweight.bundle.reader import Bundle
 from unweight.errors import UnweightError
 from unweight.plans import check_resident, layer_of, read_plan
 from unweight.torch import planning, require, stored
-from unweight.torch.convert import Tied, convert_layers, convertible_layers
+from unweight.torch.convert import Tied, convert_layers, convertible_layers, report_dense
 from unweight.torch.matrix import PackedMatrix
-
-logger = logging.getLogger(__name__)
-
-_HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
+from unweight.torch.sources import Source
 
 
 def from_pretrained(
@@ -45,25 +36,14 @@ def from_pretrained(
     require("transformers")
     device = one_device(kwargs.pop("device_map", None))
     chosen = None if plan is None else read_plan(Path(plan))
-    location = hub.locate(bundle, **{k: kwargs.pop(k) for k in _HUB_OPTIONS if k in kwargs})
-    opened = Bundle(location.path, torch.get_num_threads())
-    subfolder = kwargs.pop("subfolder", "").strip("/")
-    for file in opened.manifest.files:
-        if file.kind == "loose" and posixpath.dirname(file.path) == subfolder:
-            for _ in opened.stream(file):  # The config and the tokenizer are checked too.
-                pass
-    state_dict = {
-        name: tensor.for_loading()
-        for file in _weight_files(opened, subfolder, kwargs.pop("variant", None))
-        for name, tensor in stored.stored_tensors(opened, file).items()
-    }
+    source = Source(bundle, kwargs)
+    source.check_side_files()
     wants_info = kwargs.pop("output_loading_info", False)
-    model, info = _load(opened.folder / subfolder, state_dict, kwargs)
-    del state_dict
+    model, info = _load(source.folder, source.state_dict(), kwargs)
     if info["missing_keys"]:
         # transformers would fill it with random values.
         raise UnweightError(
-            f"{opened.folder}: has no {min(info['missing_keys'])}, "
+            f"{source.folder}: has no {min(info['missing_keys'])}, "
             f"which {type(model).__name__} needs"
         )
 
@@ -81,8 +61,7 @@ def from_pretrained(
         planning.set_choices(planning.linears_by_knob(model), chosen.batches)
     stored.materialize(model)
     nn.Module.to(model, device)  # transformers' own `to` refuses some quantized models.
-    if not any(isinstance(module, PackedMatrix) for module in model.modules()):
-        logger.warning(f"{opened.folder}: has no BF16 layers as loaded, so the model stays dense")
+    report_dense(model, str(source.folder), least_share=0.1)
     model.name_or_path = model.config.name_or_path = os.fspath(bundle)
     return (model, info) if wants_info else model
 
@@ -112,38 +91,22 @@ def one_device(device_map: Any) -> torch.device:
     return device
 
 
-def _weight_files(bundle: Bundle, subfolder: str, variant: str | None) -> list[StoredFile]:
-    """The files that transformers would read: the single one, or else the indexed shards."""
-    files = {
-        file.path[len(subfolder) :].lstrip("/"): file
-        for file in bundle.manifest.files
-        if posixpath.dirname(file.path) == subfolder
-    }
-    weights = {name: file for name, file in files.items() if file.kind == "weights"}
-    infix = f".{variant}" if variant else ""
-    single, index = f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"
-    if single in weights:
-        return [weights[single]]
-    if index in files:
-        try:
-            shards = index_shards(b"".join(part.data for part in bundle.stream(files[index])))
-        except ValueError as error:
-            raise UnweightError(f"{bundle.folder}: {index} {error}") from None
-        if shards <= weights.keys():
-            return [weights[name] for name in sorted(shards)]
-    if len(weights) == 1 and not variant:
-        return list(weights.values())
-    raise UnweightError(f"{bundle.folder / subfolder}: holds neither {single} nor indexed shards")
-
-
 def _load(folder: Path, state_dict: dict[str, torch.Tensor], kwargs: dict[str, Any]) -> Any:
     import transformers
 
-    config = kwargs.pop("config", None)
+    config, trusts_code = kwargs.pop("config", None), kwargs.get("trust_remote_code")
     if not isinstance(config, transformers.PreTrainedConfig):
         config, kwargs = _read_config(Path(config or folder), kwargs)
     names = config.architectures or []
     model_class: Any = getattr(transformers, names[0], None) if names else None
+    own_classes = [
+        r for k, r in getattr(config, "auto_map", {}).items() if k.startswith("AutoModel")
+    ]
+    if own_classes and trusts_code:
+        reference = next((r for r in own_classes if r.rpartition(".")[2] in names), own_classes[0])
+        model_class = transformers.dynamic_module_utils.get_class_from_dynamic_module(
+            reference, folder
+        )
     if model_class is None:
         for mapping in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING):
             model_class = model_class or mapping.get(type(config), None)

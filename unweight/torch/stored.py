@@ -33,35 +33,54 @@ class StoredTensor:
 
     bundle: Bundle
     entry: TensorEntry
-    blob: int | None  # An empty tensor has none.
+    size: int = 0  # An empty tensor has no blob.
+    blob: int = 0
+    start: int = 0
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.entry.dtype == "BF16" and len(self.entry.shape) == 2 and self.size > 0
+
+    @property
+    def _is_whole_blob(self) -> bool:
+        return self.size == self.bundle.blob_sizes[self.blob]
 
     def __call__(self) -> Tensor:
         name, dtype, shape = self.entry
-        if dtype not in _DTYPES:
-            raise UnweightError(f"{self.bundle.folder}: torch cannot hold {name}, which is {dtype}")
-        if self.blob is None:
+        if dtype not in _DTYPES or max(shape, default=0) >= 1 << 63:
+            raise UnweightError(
+                f"{self.bundle.folder}: torch cannot hold {name}, which is {dtype} of shape {shape}"
+            )
+        if not self.size:
             return torch.empty(shape, dtype=_DTYPES[dtype], device="cpu")
-        data = torch.from_numpy(self.bundle.read_blob(self.blob, name))
-        return data.view(_DTYPES[dtype]).view(shape)
+        return self._bytes().view(_DTYPES[dtype]).view(shape)
+
+    def _bytes(self) -> Tensor:
+        data = torch.from_numpy(self.bundle.read_blob(self.blob, self.entry.name))
+        return data if self._is_whole_blob else data[self.start : self.start + self.size].clone()
+
+    def equals(self, other: "StoredTensor") -> bool:
+        if self.entry[1:] != other.entry[1:]:
+            return False
+        is_same_place = (self.blob, self.start) == (other.blob, other.start)
+        return is_same_place or torch.equal(self._bytes(), other._bytes())
+
+    def lazy(self) -> LazyTensor:
+        return LazyTensor(self, self.entry.shape, torch.bfloat16, torch.device("cpu"))
 
     def packed(self, device: torch.device, resident: str) -> PackedMatrix:
-        assert self.blob is not None
+        if not self._is_whole_blob:
+            return PackedMatrix.from_dense(self()).place(device, resident)
         rows, columns = self.entry.shape
         to_keep = device.type == "cpu" and resident == "palette"
         payload = self.bundle.read_payload(self.blob, self.entry.name, columns, to_keep)
         return PackedMatrix(torch.from_numpy(payload), rows, columns).place(device, resident)
 
-    def for_loading(self) -> Tensor:
-        """A BF16 matrix stays in the bundle until it is known whether it can stay compressed."""
-        if self.entry.dtype == "BF16" and len(self.entry.shape) == 2 and self.blob is not None:
-            return LazyTensor(self, self.entry.shape, torch.bfloat16, torch.device("cpu"))
-        return self()
-
 
 def stored_tensors(bundle: Bundle, file: StoredFile) -> dict[str, StoredTensor]:
     header = bundle.header(file)
-    blobs = {s.tensor: blob for s, blob in zip(header.segments, file.blobs, strict=True)}
-    return {entry.name: StoredTensor(bundle, entry, blobs.get(entry)) for entry in header.tensors}
+    places = {s.tensor: (s.size, blob, start) for s, blob, start in bundle.place(file, header)}
+    return {t.name: StoredTensor(bundle, t, *places.get(t, ())) for t in header.tensors}
 
 
 def pack(weight: Tensor, device: torch.device, resident: str) -> PackedMatrix:

@@ -1,0 +1,100 @@
+"""Stops a command at each thing that it asks of the file system in turn."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from samples import gaussian, read_folder, safetensors_bytes, write_folder
+
+# It forks for each stop, so it runs in a process of its own, with no threads.
+SCRIPT = """
+import errno, itertools, json, os, shutil, signal, sys
+from unweight.bundle import compress, decompress, output, reports
+from unweight.cli import main
+import rich.progress
+
+fault, swaps, command = json.loads(sys.argv[1])
+if not swaps:
+    output._exchange = lambda a, b: False
+for name in ("write_file", "_sync", "_exchange"):
+    def announced(*args, real=getattr(output, name)):
+        sys.audit("os.step")
+        result = real(*args)
+        sys.audit("os.step")
+        return result
+    for module in (output, compress, decompress):
+        setattr(module, name, announced)
+
+for stop in itertools.count(1):
+    shutil.copytree("start", str(stop))
+    if not os.fork():
+        os.chdir(str(stop))
+        events = itertools.count(1)
+        def hook(event, args):
+            is_ours = event.startswith(("os.", "shutil.", "fcntl.")) or (
+                event == "open" and "unweight-partial" in str(args[0])
+            )
+            if is_ours and next(events) == stop:
+                if fault == "full disk":
+                    raise OSError(errno.ENOSPC, "No space left on device")
+                signal.raise_signal(getattr(signal, fault))
+        sys.addaudithook(hook)
+        try:
+            main(command)
+        except SystemExit:
+            os._exit(0 if next(events) > stop else 7)
+        finally:
+            os._exit(9)
+    status = os.waitstatus_to_exitcode(os.wait()[1])
+    assert status != 9, "an exception escaped"
+    if status == 7:
+        break
+"""
+
+
+def files(seed):
+    return {
+        "model.safetensors": safetensors_bytes({"w": gaussian(99, 99, seed=seed)}),
+        "x": b"%d" % seed,
+    }
+
+
+@pytest.mark.parametrize(
+    ("fault", "swaps", "verb"),
+    [
+        ("SIGKILL", True, "compress"),
+        ("SIGKILL", False, "decompress"),
+        ("SIGINT", False, "compress"),
+        ("SIGTERM", True, "decompress"),
+        ("full disk", True, "compress"),
+        ("full disk", False, "decompress"),
+    ],
+)
+def test_the_old_output_or_the_new_is_left_whole(cli, tmp_path, fault, swaps, verb):
+    for seed in range(2):
+        cli(
+            "compress",
+            write_folder(tmp_path / f"compress{seed}", files(seed)),
+            "-o",
+            f"decompress{seed}",
+        )
+    result = {"compress": "decompress", "decompress": "compress"}[verb]
+    old, new = (read_folder(tmp_path / f"{result}{seed}") for seed in range(2))
+    shutil.copytree(f"{result}0", "start/out")
+    source = tmp_path / f"{verb}1"
+    arguments = json.dumps([fault, swaps, [verb, str(source), "-o", "out", "--force"]])
+    run = subprocess.run([sys.executable, "-c", SCRIPT, arguments], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-2000:]
+
+    outcomes = []
+    for folder in tmp_path.glob("[0-9]*"):
+        # Without a swap, the old output is for a moment aside, and the next run puts it back.
+        if not swaps and not (folder / "out").exists():
+            assert "already exists" in cli.error(verb, source, "-o", folder / "out")
+        outcomes.append([old, new].index(read_folder(folder / "out")))
+        cli(verb, source, "-o", folder / "out", "--force")
+        assert [path.name for path in folder.iterdir()] == ["out"]
+    assert outcomes.count(0) > 10 and outcomes.count(1) > 3

@@ -1,0 +1,74 @@
+// A libFuzzer target for everything native that reads a bundle's bytes. scripts/fuzz runs it.
+//
+// An input is a chunk as it would be stored, with no checksum in the way. Every instruction set
+// must refuse it or decode it, alike, inside its buffers.
+#include <cstdlib>
+
+#include "../../csrc/cpu/tile_packer.h"
+
+namespace {
+using namespace unweight;
+using Buffer = std::vector<uint8_t>;
+
+constexpr size_t kMostDecodedBytes = 1 << 18;  // Larger ones only slow the search.
+
+Buffer decode_huffman(const Kernels& kernels, const Buffer& stored) {
+  require(stored.size() >= sizeof(huffman::Header), "is cut short");
+  const auto header = read_unaligned<huffman::Header>(stored.data());
+  require(size_t{header.elements} * header.width <= kMostDecodedBytes, "is large");
+  Buffer out(size_t{header.elements} * header.width);
+  kernels.huffman_decode(stored.data(), stored.size(), out.data(), out.size());
+  return out;
+}
+
+void multiply(const Kernels& kernels, const Resident& matrix) {
+  constexpr size_t kTokens = 3;
+  std::vector<float> x(kTokens * matrix.columns, 1), y(kTokens * matrix.rows);
+  for (const Matmul matmul : {Matmul::kRegisters, Matmul::kPanels}) {
+    kernels.multiply(
+        {matrix, kTokens, {x.data(), false}, {y.data(), false}, {nullptr, false}, 1, matmul},
+        kernels);
+  }
+}
+
+// A mapped chunk is multiplied and repacked as it lies, so those run on it too.
+Buffer decode_palette(const Kernels& kernels, const Buffer& stored) {
+  const palette::Chunk chunk(stored.data(), stored.size(), 0);
+  const size_t rows = chunk.end_row, columns = chunk.columns;
+  const Resident matrix(stored.data(), chunk.stored_bytes, rows, columns, false);
+  Buffer out(2 * rows * columns), again(out.size());
+  decode_rows(matrix, kernels, 0, rows, out.data(), 1);
+  multiply(kernels, matrix);
+  chunk.check_verbatim_order();
+
+  Buffer coded(coded::Shape(rows, columns).most_bytes());
+  coded.resize(coded::pack(*matrix.palette, kernels, coded.data(), 1));
+  coded.shrink_to_fit();
+  const Resident huffman(coded.data(), coded.size(), rows, columns, true);
+  decode_rows(huffman, kernels, 0, rows, again.data(), 1);
+  if (again != out) std::abort();
+  multiply(kernels, huffman);
+  for (const bool is_huffman : {false, true}) {
+    Buffer tiles(TileOffsets(rows, columns, is_huffman).most_bytes);
+    pack_tiles(*matrix.palette, kernels, is_huffman, tiles.data(), 1);
+  }
+  return out;
+}
+
+}  // namespace
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  const Buffer stored(data, data + size);
+  for (const auto decode : {decode_huffman, decode_palette}) {
+    std::vector<Buffer> results;
+    for (const Kernels* kernels : available_kernels()) {
+      try {
+        results.push_back(decode(*kernels, stored));
+      } catch (const FormatError&) {
+        results.emplace_back();
+      }
+      if (results.back() != results.front()) std::abort();
+    }
+  }
+  return 0;
+}

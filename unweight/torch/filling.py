@@ -1,0 +1,160 @@
+"""Fills a user's own module from a bundle."""
+
+import os
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from unweight.errors import UnweightError
+from unweight.plans import check_resident, layer_of, read_plan
+from unweight.torch import planning
+from unweight.torch.convert import Model, install, obstacle, report_dense
+from unweight.torch.matrix import PackedMatrix
+from unweight.torch.modules import Compressed
+from unweight.torch.sources import Source, reject_unknown
+from unweight.torch.stacks import hook_stacks
+from unweight.torch.stored import StoredTensor
+
+
+class _Slot(NamedTuple):
+    """One place in the model that takes a tensor."""
+
+    key: str
+    module: nn.Module
+    name: str
+    current: Tensor
+
+    @property
+    def path(self) -> str:
+        return self.key.rpartition(".")[0]
+
+    def can_stay_compressed(self, stored: StoredTensor) -> bool:
+        is_weight = self.name == "weight" and self.name not in self.module._buffers
+        return is_weight and stored.is_matrix and not obstacle(self.module, stored.lazy())
+
+
+def load_model(
+    model: Model,
+    bundle: str | os.PathLike[str],
+    resident: str = "palette",
+    exact: bool = False,
+    plan: str | os.PathLike[str] | None = None,
+    *,
+    device: torch.device | str | None = None,
+    strict: bool = True,
+    **options: Any,
+) -> Model:
+    """Give `model` the bundle's tensors, by the names of its state dict, and return it.
+
+    Its layers are compressed as by `compress_model`, with no dense copy on the way, so it may be on
+    the meta device. Tensors keep the bundle's types. They go to `device`, or else to where the ones
+    that they replace are, with the CPU for meta. Unless `strict` is false, the names must match
+    both ways. On any error the model is left as it was. `options` are those of `iter_tensors`.
+    """
+    check_resident(resident)
+    chosen = None if plan is None else read_plan(Path(plan))
+    source = Source(bundle, options)
+    reject_unknown("load_model", options)
+    groups = _match(model, source, strict)
+    to_pack = [all(s.can_stay_compressed(stored) for s in slots) for stored, slots in groups]
+
+    def place(slot: _Slot) -> torch.device:
+        return torch.device(device or ("cpu" if slot.current.is_meta else slot.current.device))
+
+    if chosen:
+        packed = [
+            slot
+            for (_, slots), wanted in zip(groups, to_pack, strict=True)
+            if wanted
+            for slot in slots
+        ]
+        chosen.check_model({s.path: (s.current.shape[0], s.current.shape[1]) for s in packed})
+        planning.check_hardware(chosen, place(packed[0]))
+
+    values: list[PackedMatrix | Tensor] = []
+    for (stored, slots), wanted in zip(groups, to_pack, strict=True):
+        is_hard = chosen and any(layer_of(slot.path) in chosen.hard_layers for slot in slots)
+        if wanted:
+            values.append(stored.packed(place(slots[0]), "huffman" if is_hard else resident))
+        elif isinstance(slots[0].module, Compressed) and slots[0].name == "weight":
+            raise UnweightError(
+                f"{source.folder}: {slots[0].key} cannot stay compressed; call `decompress_model` "
+                "first"
+            )
+        else:
+            values.append(stored().to(place(slots[0])))
+
+    for (_, slots), value in zip(groups, values, strict=True):
+        _assign(slots, value, exact)
+    if device is not None:
+        nn.Module.to(model, device)
+    hook_stacks(model)
+    planning.set_choices(planning.linears_by_knob(model), chosen.batches if chosen else {})
+    report_dense(model, str(source.folder), least_share=0.1)
+    return model
+
+
+def _slots(model: nn.Module, source: Source) -> list[list[_Slot]]:
+    """Grouped by the tensor that they share."""
+    groups: defaultdict[int, list[_Slot]] = defaultdict(list)
+    for path, module in model.named_modules(remove_duplicate=False):
+        prefix = f"{path}." if path else ""
+        if isinstance(module, Compressed):
+            groups[id(module.packed)].append(
+                _Slot(prefix + "weight", module, "weight", module.weight)
+            )
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is None or isinstance(module, PackedMatrix):
+                continue
+            if name not in module._non_persistent_buffers_set:
+                groups[id(tensor)].append(_Slot(prefix + name, module, name, tensor))
+            elif tensor.is_meta:
+                raise UnweightError(
+                    f"{source.folder}: cannot fill {prefix + name}, a buffer that is never saved; "
+                    "create it on a real device"
+                )
+    return list(groups.values())
+
+
+def _match(
+    model: nn.Module, source: Source, strict: bool
+) -> list[tuple[StoredTensor, list[_Slot]]]:
+    matched, kind, groups = [], type(model).__name__, _slots(model, source)
+    for slots in groups:
+        # A checkpoint has a tied tensor under one of its names, or the same under several.
+        found = [source.tensors[slot.key] for slot in slots if slot.key in source.tensors]
+        key, shape = slots[0].key, tuple(slots[0].current.shape)
+        if not found and (strict or slots[0].current.is_meta):
+            raise UnweightError(f"{source.folder}: has no {key}, which {kind} needs")
+        for stored in found:
+            if stored.entry.shape != shape:
+                raise UnweightError(
+                    f"{source.folder}: has {stored.entry.name} as {stored.entry.shape}, and {kind} "
+                    f"needs {shape}"
+                )
+            if not stored.equals(found[0]):
+                raise UnweightError(
+                    f"{source.folder}: has different {found[0].entry.name} and "
+                    f"{stored.entry.name}, which {kind} ties"
+                )
+        matched += [(stored, slots) for stored in found[:1]]
+    if strict and (extra := source.tensors.keys() - {s.key for slots in groups for s in slots}):
+        raise UnweightError(
+            f"{source.folder}: has {min(extra)}, which {kind} has no place for; strict=False skips "
+            "it"
+        )
+    return matched
+
+
+def _assign(slots: list[_Slot], value: PackedMatrix | Tensor, exact: bool) -> None:
+    if isinstance(value, PackedMatrix):
+        for slot in slots:
+            install(slot.module, value, exact)
+        return
+    if isinstance(current := slots[0].current, nn.Parameter):
+        value = nn.Parameter(value, current.requires_grad and value.is_floating_point())
+    for slot in slots:
+        setattr(slot.module, slot.name, value)
