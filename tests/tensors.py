@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from samples import with_outliers
+
 
 def normal(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).bfloat16()
@@ -41,3 +43,45 @@ def save_llama(folder, **changes):
     transformers.logging.disable_progress_bar()
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes | changes))
     model.bfloat16().save_pretrained(folder)
+
+
+class Mlp(nn.Module):
+    def __init__(self, hidden, inner):
+        super().__init__()
+        self.w1, self.w3 = (dense_linear(with_outliers(inner, hidden, seed=i)) for i in range(2))
+        self.w2, self.act = dense_linear(with_outliers(hidden, inner, seed=2)), nn.SiLU()
+
+    def forward(self, x):
+        return self.w2(self.w3(x) * self.act(self.w1(x)))
+
+
+# For each token, its choices among six experts.
+ROUTINGS = {
+    "one token": torch.tensor([[4, 0, 5]]),
+    "one token, partly elsewhere": torch.tensor([[6, 2, -1]]),
+    "some empty": torch.tensor([[5, 1], [1, 3], [3, 5], [5, 1], [1, 5]]),
+    "all on one": torch.full((19, 1), 3),
+    "partly elsewhere": torch.tensor([[0, 6], [6, 2], [1 << 40, 0]]),
+}
+
+
+def dense_experts(count, hidden, inner, seed=0):
+    from transformers.models.granitemoe import modeling_granitemoe as granite
+
+    config = granite.GraniteMoeConfig(
+        num_local_experts=count, hidden_size=hidden, intermediate_size=inner, num_attention_heads=1
+    )
+    config._experts_implementation = "eager"
+    experts = granite.GraniteMoeExperts(config)
+    for name, (_, rows, columns) in [(n, p.shape) for n, p in experts.named_parameters()]:
+        bits = with_outliers(count * rows, columns, seed).reshape(count, rows, columns)
+        setattr(experts, name, nn.Parameter(torch.from_numpy(bits).view(torch.bfloat16)))
+    return experts
+
+
+def expected_of_experts(dense, x, chosen, weights):
+    """In FP64, with every expert run on every token."""
+    gate, up = torch.einsum("th,eih->tei", x.double(), dense.gate_up_proj.double()).chunk(2, -1)
+    outputs = torch.einsum("tei,ehi->teh", nn.functional.silu(gate) * up, dense.down_proj.double())
+    shares = (chosen[..., None] == torch.arange(dense.num_experts)) * weights.double()[..., None]
+    return torch.einsum("tke,teh->th", shares, outputs)

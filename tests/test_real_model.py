@@ -1,11 +1,15 @@
 """The whole job on a trained model, which is fetched from the Hub on the first run."""
 
 import filecmp
+import re
 
+import pytest
 import torch
 import transformers
 
 import unweight
+from unweight.plans import AUTO
+from unweight.torch import logits
 
 from samples import REAL_MODEL
 from tensors import assert_same_bits
@@ -34,3 +38,18 @@ def test_compress_verify_restore_and_generate(cli, real_model, purpose, tmp_path
             assert_same_bits(
                 exact(torch.tensor([ids])).logits, original(torch.tensor([ids])).logits
             )
+
+
+def test_verify_logits(cli, real_model, monkeypatch):
+    cli("compress", real_model, "--for", "inference", "-o", "bundle")
+    cli("verify", "bundle", "--logits", status=2)
+    monkeypatch.setattr(logits, "TEXT", logits.TEXT[:120])
+    text = cli("verify", "bundle", real_model, "--logits").stdout
+    assert re.search(r"exact +100.0% +[\d.]+ +identical\nfused +[\d.]+% +[\d.]+ +0\.\d+", text)
+
+    monkeypatch.setattr(unweight.Linear, "choice_for", lambda *_: AUTO)  # It breaks exact mode.
+    report = cli.json("verify", "bundle", real_model, "--logits", status=1)
+    assert "in exact mode its logits differ" in report["error"]
+    fused = report["logits"]["fused"]
+    assert fused["top1_agreement"] > 0.85
+    assert fused["perplexity"] == pytest.approx(report["logits"]["source_perplexity"], rel=0.05)

@@ -1,9 +1,13 @@
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
 _Bytes = NDArray[np.uint8]
 # A payload's address and size, its rows and columns, and whether it is Huffman-coded.
 _Matrix = tuple[int, int, int, int, bool]
+# The addresses of their two tables, their count, the hidden and inner sizes, and the same.
+_Experts = tuple[int, int, int, int, int, bool]
 
 MAX_CHUNK_SOURCE_BYTES: int
 MOST_PANEL_ROWS: int
@@ -35,6 +39,27 @@ def matrix_multiply(
     output: int,
     threads: int,
     matmul: int,
+    /,
+) -> None: ...
+def swiglu(
+    matrices: Sequence[_Matrix],
+    input: int,
+    tokens: int,
+    is_bf16: bool,
+    output: int,
+    threads: int,
+    /,
+) -> None: ...
+def experts(
+    experts: _Experts,
+    routes: int,
+    weights: int,
+    per_token: int,
+    input: int,
+    tokens: int,
+    is_bf16: bool,
+    output: int,
+    threads: int,
     /,
 ) -> None: ...
 def matrix_decode(

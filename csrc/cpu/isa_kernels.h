@@ -19,16 +19,12 @@ UNWEIGHT_INLINE void store(void* to, Vector vector) {
 
 #include "coded_panels.h"
 #include "matmul_widen.h"
+#include "vector_math.h"
 
 #include "matmul_panels.h"
 #include "matmul_registers.h"
 
-inline void multiply(const Product& product, const Kernels& kernels) {
-  const bool has_few_tokens = product.tokens <= kMostTokensInRegisters;
-  const bool in_registers =
-      product.matmul == Matmul::kByTokens ? has_few_tokens : product.matmul == Matmul::kRegisters;
-  (in_registers ? in_registers::multiply : in_panels::multiply)(product, kernels);
-}
+#include "matmul.h"
 
 constexpr Kernels kKernels{kName,
                            huffman_encoder::encode,
@@ -37,4 +33,4 @@ constexpr Kernels kKernels{kName,
                            palette_codec::decode_rows,
                            coded_panels::encode,
                            coded_panels::transcode,
-                           multiply};
+                           matmul::multiply};

@@ -28,17 +28,33 @@ inline std::array<uint8_t, palette::kRunWeights> widened_columns() {
   return columns;
 }
 
-// Writes the 64 activations of one token that meet run `run`, in widened order and `stride` floats
-// apart. Those past the last column are zero, and the weights that pad a row are finite.
-UNWEIGHT_INLINE void gather_activations(const Product& product, size_t token, size_t run,
-                                        float* out, size_t stride) {
+// Some of a product's tokens, with their activations as one of the two kernels wants them.
+struct Pass {
+  const Product* product;
+  size_t first_token, tokens;
+  float* activations;
+};
+
+// Where a kernel leaves its results: a row of `stride` for each token.
+struct Sums {
+  float* data;
+  size_t stride;
+};
+
+// Writes the 64 activations of a pass's token that meet run `run`, in widened order and `stride`
+// floats apart. Those past the last column are zero, and the weights that pad a row are finite.
+UNWEIGHT_INLINE void gather_activations(const Pass& pass, size_t token, size_t run, float* out,
+                                        size_t stride) {
   static const auto kColumns = widened_columns();
-  const size_t columns = product.weights.columns, first = run * palette::kRunWeights;
+  const Product& product = *pass.product;
+  const size_t columns = product.columns(), first = run * palette::kRunWeights;
   const size_t count = std::min(palette::kRunWeights, columns - first);
-  const Values input = product.input;
+  token += pass.first_token;
   float natural[palette::kRunWeights];
-  for (size_t i = 0; i < count; ++i) natural[i] = input.get(token * columns + first + i);
+  (product.input + ((product.input_rows ? product.input_rows[token] : token) * columns + first))
+      .read(count, natural);
   std::fill(natural + count, natural + palette::kRunWeights, 0.0f);
+  UNWEIGHT_UNROLL
   for (size_t i = 0; i < palette::kRunWeights; ++i) out[i * stride] = natural[kColumns[i]];
 }
 

@@ -11,7 +11,7 @@
 #include <nanobind/stl/vector.h>
 #include <sys/mman.h>
 
-#include "kernels.h"
+#include "feed_forward.h"
 #include "memory_probe.h"
 #include "tile_packer.h"
 
@@ -104,11 +104,46 @@ Resident open_matrix(const MatrixArgument& matrix) {
 void matrix_multiply(MatrixArgument matrix, uintptr_t input, size_t tokens, bool is_bf16,
                      uintptr_t bias, uintptr_t output, size_t threads, int matmul) {
   const Resident weights = open_matrix(matrix);
-  if (tokens == 0 || weights.rows == 0) return;
   const auto values = [&](uintptr_t address) { return Values{at(address), is_bf16}; };
-  kernels().multiply({weights, tokens, values(input), values(output), values(bias),
-                      std::max<size_t>(threads, 1), static_cast<Matmul>(matmul)},
-                     kernels());
+  kernels().multiply({{{&weights},
+                       weights.rows,
+                       tokens,
+                       values(input),
+                       values(output),
+                       values(bias),
+                       static_cast<Matmul>(matmul)}},
+                     threads, kernels());
+}
+
+void swiglu(std::array<MatrixArgument, 3> matrices, uintptr_t input, size_t tokens, bool is_bf16,
+            uintptr_t output, size_t threads) {
+  const Resident gate = open_matrix(matrices[0]), up = open_matrix(matrices[1]),
+                 down = open_matrix(matrices[2]);
+  if (up.rows != gate.rows || up.columns != gate.columns || down.columns != gate.rows) {
+    throw std::invalid_argument("gate, up and down do not fit one another");
+  }
+  run_swiglu({{&gate}, {&up}, {&down}, gate.rows}, {at(input), is_bf16}, tokens,
+             {at(output), is_bf16}, threads, kernels());
+}
+
+// The addresses of their two tables, their count, the hidden and inner sizes, and whether
+// they are Huffman-coded.
+using ExpertsArgument = std::tuple<uintptr_t, uintptr_t, size_t, size_t, size_t, bool>;
+
+Experts open_experts(const ExpertsArgument& experts) {
+  const auto [gate_and_up, down, count, hidden, inner, is_huffman] = experts;
+  return {at<std::array<ExpertMatrix, 2>>(gate_and_up),
+          at<ExpertMatrix>(down),
+          count,
+          hidden,
+          inner,
+          is_huffman};
+}
+
+void experts(ExpertsArgument experts, uintptr_t routes, uintptr_t weights, size_t per_token,
+             uintptr_t input, size_t tokens, bool is_bf16, uintptr_t output, size_t threads) {
+  run_experts(open_experts(experts), {at<int64_t>(routes), {at(weights)}, per_token},
+              {at(input), is_bf16}, tokens, {at(output), is_bf16}, threads, kernels());
 }
 
 // Faulting in fresh memory 4 KB at a time costs as much as decoding into it.
@@ -182,6 +217,8 @@ NB_MODULE(_native, m) {
   m.attr("MOST_PANEL_ROWS") = kMostPanelRows;
   m.attr("MOST_TOKENS_IN_REGISTERS") = kMostTokensInRegisters;
   m.def("matrix_multiply", matrix_multiply, no_gil);
+  m.def("swiglu", swiglu, no_gil);
+  m.def("experts", experts, no_gil);
   m.def("matrix_decode", matrix_decode, no_gil);
   m.def("matrix_gather", matrix_gather, no_gil);
   m.def("coded_bound", coded_bound);

@@ -26,8 +26,8 @@ struct Resident {
   std::optional<coded::Matrix> coded;
 };
 
-// One thread's view of a matrix as palette chunks. Those of `most_rows` consecutive rows, from a
-// multiple of the row unit, are valid together.
+// One thread's view of a matrix as palette chunks. Those of `most_rows` consecutive rows are valid
+// together.
 class RowReader {
  public:
   RowReader(const Resident& matrix, const Kernels& kernels, size_t most_rows = 1);

@@ -2,33 +2,59 @@
 //
 // Weights are wgmma's 64-row register operand and tokens are its N, so 8 tokens waste nothing and a
 // rebuilt tile serves up to 256. variant.h gives TOKENS, STAGES, TILE and the wgmma operand lists.
+// With MATRICES as 2 they are gate and up, and out = silu(x * gate) * (x * up). With IS_GROUPED
+// each is a stack of experts, and groups.cuh says which tokens meet which.
 #include "variant.h"
 
+#include "groups.cuh"
 #include "ring.cuh"
 #include "schedule.cuh"
 #include "tiles.cuh"
 
 using Tile = TILE;
 constexpr u32 kTokens = TOKENS;
-constexpr u32 kSums = kTokens / 2;
+constexpr u32 kMatrices = MATRICES;
+constexpr u32 kMatrixSums = kTokens / 2, kSums = kMatrices * kMatrixSums;
 constexpr u32 kActivationBytes = kTokens * tile::kColumns * sizeof(u16);
-// Two consumer warpgroups, then the producer. The widest variant needs more than an even share of
+// Two consumer warpgroups, then the producer. The widest variants need more than an even share of
 // the registers, and only a whole warpgroup can give its own away.
-constexpr bool kMovesRegisters = kTokens == 256;
+constexpr bool kMovesRegisters = kSums == 128;
 constexpr u32 kBlockThreads = tile::kThreads + (kMovesRegisters ? 4 : 1) * kWarpThreads;
 constexpr u32 kTileBytes = tile::kLowBytes + Tile::kUpperBytes;
 using Stages = Ring<STAGES, kActivationBytes, kTileBytes + Tile::kMostSideBytes, tile::kWarps>;
 static_assert(kBlockThreads == THREADS && Stages::kSharedBytes <= SHARED_BYTES,
               "the launcher gives this variant too little");
 
+using Sums = float[kMatrices][kMatrixSums];
+
 struct Arguments {
-  PackedMatrix weights;
+  PackedMatrix weights[2];
   const u16* bias;  // May be null.
   u16* out;
   float4* partial_sums;  // Two output tiles for each block.
   u32* arrivals;         // For each warp of each split tile. Zero before and after the kernel.
-  u32 tokens, out_stride;
+  Groups groups;
+  u32 rows, tokens, out_stride;  // Rows are those of one expert.
   Schedule schedule;
+};
+
+// What an output tile is made of. A grouped one may have no tokens, and is then skipped.
+struct Work {
+  u32 weight_row_tile, row_tile, x_row, first_token, tokens;
+
+  __device__ Work(const Arguments& args, const Span& span) {
+    const Schedule& s = args.schedule;
+    if (IS_GROUPED) {  // Groups change slowest, so that the empty ones come last.
+      const u32 row_tiles = (args.rows + tile::kRows - 1) / tile::kRows;
+      const Group group = args.groups[span.tile / row_tiles];
+      row_tile = span.tile % row_tiles, weight_row_tile = group.expert * row_tiles + row_tile;
+      first_token = group.first, x_row = group.first * args.groups.x_rows_per_route,
+      tokens = group.count;
+    } else {  // Neighbouring tiles share their weights, and so meet in L2.
+      weight_row_tile = row_tile = span.tile / s.token_tiles;
+      x_row = first_token = span.tile % s.token_tiles * kTokens, tokens = args.tokens - first_token;
+    }
+  }
 };
 
 __device__ void request_weights(const PackedMatrix& weights, u32 number, const Stages& ring) {
@@ -53,16 +79,19 @@ __device__ void request_weights(const PackedMatrix& weights, u32 number, const S
   }
 }
 
-// Calls visit(weight tile, column, token, ring) for the block's steps until it returns false.
+// Calls visit(matrix, weight tile, column, row of x, ring) for the block's stages until it returns
+// false.
 template <class Visit>
-__device__ void for_each_step(const Schedule& schedule, Stages ring, Visit visit) {
-  Spans spans(schedule);
-  for (Span span; spans.next(schedule, span);) {
-    const u32 first_tile = span.row_tile(schedule) * schedule.steps;
-    const u32 token = span.token_tile(schedule) * kTokens;
+__device__ void for_each_stage(const Arguments& args, Stages ring, Visit visit) {
+  Spans spans(args.schedule);
+  for (Span span; spans.next(args.schedule, span);) {
+    const Work work(args, span);
+    if (IS_GROUPED && !work.tokens) continue;
 #pragma unroll 1
-    for (u32 step = span.first_step; step < span.end_step; ++step, ring.advance()) {
-      if (!visit(first_tile + step, step * tile::kColumns, token, ring)) return;
+    for (u32 i = kMatrices * span.first_step; i < kMatrices * span.end_step; ++i, ring.advance()) {
+      const u32 step = i / kMatrices, number = work.weight_row_tile * args.schedule.steps + step;
+      if (!visit(args.weights[i % kMatrices], number, step * tile::kColumns, work.x_row, ring))
+        return;
     }
   }
 }
@@ -72,23 +101,26 @@ __device__ void produce(const Arguments& args, const TensorMap& x, const Stages&
   // fill while that still runs.
   ptx::prefetch_tensor_map(x);
   u32 ahead = 0;
-  for_each_step(args.schedule, start, [&](u32 number, u32, u32, const Stages& ring) {
-    request_weights(args.weights, number, ring);
-    return ++ahead < STAGES;
-  });
+  for_each_stage(args, start,
+                 [&](const PackedMatrix& weights, u32 number, u32, u32, const Stages& ring) {
+                   request_weights(weights, number, ring);
+                   return ++ahead < STAGES;
+                 });
   ptx::wait_for_previous_kernel();
-  for_each_step(args.schedule, start, [&](u32 number, u32 column, u32 token, const Stages& ring) {
-    if (ahead) {
-      --ahead;
-    } else {
-      request_weights(args.weights, number, ring);
-    }
-    ptx::copy_box(ring.activations(), x, column, token, ring.filled());
-    return true;
-  });
+  for_each_stage(
+      args, start,
+      [&](const PackedMatrix& weights, u32 number, u32 column, u32 row, const Stages& ring) {
+        if (ahead) {
+          --ahead;
+        } else {
+          request_weights(weights, number, ring);
+        }
+        ptx::copy_box(ring.activations(), x, column, row, ring.filled());
+        return true;
+      });
 }
 
-__device__ void multiply(float (&sums)[kSums], Fragment& weights, u64 activations) {
+__device__ void multiply(float (&sums)[kMatrixSums], Fragment& weights, u64 activations) {
   constexpr u32 kSliceBytes = 16 * sizeof(u16);
 #pragma unroll
   for (auto& slice : weights.slices) {
@@ -110,7 +142,8 @@ __device__ void multiply(float (&sums)[kSums], Fragment& weights, u64 activation
 
 // Stores this warp's partial sums. The last warp to arrive adds everyone's in the order of the
 // blocks, so the result repeats, and returns true. No block ever waits for another.
-__device__ bool combine(const Arguments& args, u32 split_tile, float (&sums)[kSums]) {
+__device__ bool combine(const Arguments& args, u32 split_tile, Sums& all) {
+  const auto sum = [&](u32 i) -> float& { return all[i / kMatrixSums][i % kMatrixSums]; };
   constexpr u32 kVectors = kSums / 4, kSlotsInFlight = kTokens <= 16 ? 4 : 1;
   const Schedule& schedule = args.schedule;
   const u32 first = schedule.owner_of(split_tile * schedule.steps);
@@ -122,7 +155,7 @@ __device__ bool combine(const Arguments& args, u32 split_tile, float (&sums)[kSu
   float4* const mine = slot(blockIdx.x);
 #pragma unroll
   for (u32 v = 0; v < kVectors; ++v) {
-    mine[v * tile::kThreads] = {sums[4 * v], sums[4 * v + 1], sums[4 * v + 2], sums[4 * v + 3]};
+    mine[v * tile::kThreads] = {sum(4 * v), sum(4 * v + 1), sum(4 * v + 2), sum(4 * v + 3)};
   }
 
   ptx::fence_gpu();
@@ -138,15 +171,15 @@ __device__ bool combine(const Arguments& args, u32 split_tile, float (&sums)[kSu
   if (__shfl_sync(kAllLanes, earlier, 0) != last - first) return false;
 
 #pragma unroll
-  for (float& sum : sums) sum = 0;
+  for (u32 i = 0; i < kSums; ++i) sum(i) = 0;
 #pragma unroll kSlotsInFlight
   for (u32 block = first; block <= last; ++block) {
     const float4* const theirs = slot(block);
 #pragma unroll
     for (u32 v = 0; v < kVectors; ++v) {
       const float4 part = ptx::load_past_l1(theirs + v * tile::kThreads);
-      sums[4 * v] += part.x, sums[4 * v + 1] += part.y;
-      sums[4 * v + 2] += part.z, sums[4 * v + 3] += part.w;
+      sum(4 * v) += part.x, sum(4 * v + 1) += part.y;
+      sum(4 * v + 2) += part.z, sum(4 * v + 3) += part.w;
     }
   }
   return true;
@@ -154,23 +187,30 @@ __device__ bool combine(const Arguments& args, u32 split_tile, float (&sums)[kSu
 
 // Sum 4j + 2r + t is of row r of the thread's pair and token 8j + 2q + t. The pair is adjacent in
 // the output, so it goes out as one word and a warp's stores fill whole sectors.
-__device__ void store(const Arguments& args, const Span& span, const float (&sums)[kSums]) {
-  const u32 row = span.row_tile(args.schedule) * tile::kRows + threadIdx.x / 4 * 2;
-  const u32 first_token = span.token_tile(args.schedule) * kTokens + threadIdx.x % 4 * 2;
-  if (row >= args.weights.rows) return;
+__device__ void store(const Arguments& args, const Work& work, const Sums& sums) {
+  const u32 row = work.row_tile * tile::kRows + threadIdx.x / 4 * 2;
+  if (row >= args.rows) return;
   float bias[2] = {};
 #pragma unroll
   for (u32 r = 0; r < 2; ++r) {
-    if (args.bias && row + r < args.weights.rows) {
-      bias[r] = __uint_as_float(u32{args.bias[row + r]} << 16);
-    }
+    if (args.bias && row + r < args.rows) bias[r] = __uint_as_float(u32{args.bias[row + r]} << 16);
   }
 #pragma unroll
-  for (u32 i = 0; i < kSums / 2; ++i) {
-    const u32 token = first_token + i / 2 * 8 + i % 2, sum = i / 2 * 4 + i % 2;
-    if (token < args.tokens) {
-      *reinterpret_cast<u32*>(args.out + u64{token} * args.out_stride + row) =
-          ptx::round_to_bf16_pair(sums[sum] + bias[0], sums[sum + 2] + bias[1]);
+  for (u32 i = 0; i < kMatrixSums / 2; ++i) {
+    const u32 token = threadIdx.x % 4 * 2 + i / 2 * 8 + i % 2;
+    if (token < work.tokens) {
+      u32 out_row = work.first_token + token;
+      float scale = 1, values[2];
+      if (IS_GROUPED && kMatrices == 1)
+        out_row = args.groups.route(out_row), scale = args.groups.scales[out_row];
+#pragma unroll
+      for (u32 r = 0; r < 2; ++r) {
+        const u32 sum = i / 2 * 4 + i % 2 + 2 * r;
+        values[r] = kMatrices == 2 ? ptx::silu(sums[0][sum]) * sums[kMatrices - 1][sum]
+                                   : (sums[0][sum] + bias[r]) * scale;
+      }
+      *reinterpret_cast<u32*>(args.out + u64{out_row} * args.out_stride + row) =
+          ptx::round_to_bf16_pair(values[0], values[1]);
     }
   }
 }
@@ -183,22 +223,29 @@ __device__ void consume(const Arguments& args, Stages ring) {
   place.keep_in_registers();
   Spans spans(schedule);
   for (Span span; spans.next(schedule, span);) {
-    uint2 table{};
-    if (Tile::kMostSideBytes) {
-      table = args.weights.tables[span.row_tile(schedule) * tile::kWarps + thread / kWarpThreads];
+    const Work work(args, span);
+    if (IS_GROUPED && !__shfl_sync(kAllLanes, work.tokens, 0)) continue;
+    uint2 tables[kMatrices] = {};
+#pragma unroll
+    for (u32 m = 0; m < kMatrices && Tile::kMostSideBytes; ++m) {
+      tables[m] =
+          args.weights[m].tables[work.weight_row_tile * tile::kWarps + thread / kWarpThreads];
     }
-    float sums[kSums] = {};
+    Sums sums = {};
 #pragma unroll 1
-    for (u32 step = span.first_step; step < span.end_step; ++step, ring.advance()) {
-      ring.wait_filled();
-      Fragment weights = Tile::rebuild({ring.weights()}, table, place);
-      multiply(sums, weights, ring.activations_descriptor());  // Returns once wgmma has read it.
-      ring.release();
+    for (u32 step = span.first_step; step < span.end_step; ++step) {
+#pragma unroll
+      for (u32 m = 0; m < kMatrices; ++m, ring.advance()) {
+        ring.wait_filled();
+        Fragment weights = Tile::rebuild({ring.weights()}, tables[m], place);
+        multiply(sums[m], weights, ring.activations_descriptor());  // Returns once it is read.
+        ring.release();
+      }
     }
 
     ptx::wait_for_previous_kernel();  // It has ended by now, but only this call says so to us.
     const bool is_whole = span.end_step - span.first_step == schedule.steps;
-    if (is_whole || combine(args, span.tile - schedule.whole_tiles, sums)) store(args, span, sums);
+    if (is_whole || combine(args, span.tile - schedule.whole_tiles, sums)) store(args, work, sums);
     __syncwarp();
   }
 }

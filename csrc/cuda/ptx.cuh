@@ -47,6 +47,14 @@ __device__ inline u32 round_to_bf16_pair(float low, float high) {
   return pair;
 }
 
+// The approximations are far finer than BF16. A very negative x gives -0, as x / infinity.
+__device__ inline float silu(float x) {
+  float power, inverse;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(-1.44269504f * x));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(__fadd_rn(1, power)));
+  return x * inverse;
+}
+
 __device__ inline u32 load_word(Smem from) {
   u32 word;
   asm volatile("ld.shared.u32 %0, [%1];" : "=r"(word) : "r"(from) : "memory");

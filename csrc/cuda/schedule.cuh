@@ -19,12 +19,9 @@ struct Schedule {
   }
 };
 
-// Consecutive steps of one output tile. Neighbouring tiles share their weights, and so meet in L2.
+// Consecutive steps of one output tile.
 struct Span {
   u32 tile, first_step, end_step;
-
-  __device__ u32 row_tile(const Schedule& s) const { return tile / s.token_tiles; }
-  __device__ u32 token_tile(const Schedule& s) const { return tile % s.token_tiles; }
 };
 
 // This block's spans. The producer and the consumers each walk them, and so agree on the order.

@@ -8,7 +8,7 @@ import pytest
 import unweight
 from unweight.cuda import selection
 from unweight.cuda.driver import Allocation
-from unweight.cuda.selfcheck import to_floats
+from unweight.cuda.trial import to_floats
 
 from samples import gaussian, with_outliers
 

@@ -9,8 +9,8 @@ import pytest
 from unweight.cuda import background, driver
 from unweight.cuda.background import Job, Pass, SideStreams
 from unweight.cuda.driver import Allocation
-from unweight.cuda.selfcheck import Trial
 from unweight.cuda.tiles import Product
+from unweight.cuda.trial import Trial
 from unweight.cuda.workspace import OwnWorkspace
 
 from samples import gaussian, with_outliers

@@ -11,7 +11,7 @@ from unweight.cuda import compiler, driver, nvrtc
 from unweight.cuda.binaries import Binary
 from unweight.cuda.hopper import Hopper
 from unweight.cuda.schedule import Schedule
-from unweight.cuda.selfcheck import Trial, WrongAnswer, to_floats
+from unweight.cuda.trial import Trial, WrongAnswer, to_floats
 from unweight.cuda.triton_build import compile_kernel
 from unweight.cuda.variants import HOPPER_MATMULS
 
@@ -78,8 +78,8 @@ def test_calibration_on_the_forms_that_we_use(executor, tokens, negate):
     assert "cp.async.bulk.tensor" in ptx and "mbarrier.try_wait.parity" in ptx
 
 
-RELEASE = "      ring.release();\n"
-MULTIPLY = "      multiply(sums, weights,"
+RELEASE = "        ring.release();\n"
+MULTIPLY = "        multiply(sums[m], weights,"
 FAULTS = {
     "no wait for the data": ({"      ring.wait_filled();\n": ""}, "uninitialised|race"),
     "no wait for a free stage": ({"  ring.wait_free();\n": ""}, "race|too many arrivals"),
@@ -114,7 +114,7 @@ FAULTS = {
     ),
     "an unaligned ring": ({"(start + kAlignment - 1) & -kAlignment": "start"}, "multiple of 1024"),
     "a store past the last token": (
-        {"token < args.tokens": "token <= args.tokens"},
+        {"token < work.tokens": "token <= work.tokens"},
         "out of bounds",
     ),
 }
@@ -146,7 +146,9 @@ def test_planted_faults_are_caught(executor, monkeypatch, fault):
     edits, message = FAULTS[fault]
     sources = nvrtc.read_sources()
     for old, new in edits.items():
-        (name,) = (n for n, text in sources.items() if old in text and n != "huffman.cu")
+        (name,) = (
+            n for n, text in sources.items() if old in text and n not in ("huffman.cu", "route.cu")
+        )
         sources[name] = sources[name].replace(old, new)
     monkeypatch.setattr(nvrtc, "SLOW_WGMMA", "never printed")  # ptxas notices some of these too.
     binary = nvrtc.build(HOPPER_MATMULS[1], sources)

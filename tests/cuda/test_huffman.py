@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from unweight.cuda.driver import Allocation
-from unweight.cuda.selfcheck import Trial, to_bits, to_floats
 from unweight.cuda.tiles import pack_bits
+from unweight.cuda.trial import Trial, to_bits, to_floats
 
 from samples import EVERY_BF16, gaussian, with_outliers
 

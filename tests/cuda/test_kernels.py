@@ -5,8 +5,8 @@ from unweight.cuda import selfcheck
 from unweight.cuda.driver import Allocation
 from unweight.cuda.hopper import Hopper
 from unweight.cuda.schedule import Schedule, schedules
-from unweight.cuda.selfcheck import Trial, to_bits
 from unweight.cuda.tiles import dense_tiles, offsets
+from unweight.cuda.trial import Trial, to_bits
 from unweight.cuda.variants import HOPPER_MATMULS, TRITON_MATMULS, HopperVariant
 
 from samples import EVERY_BF16, gaussian, with_outliers

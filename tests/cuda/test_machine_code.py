@@ -8,14 +8,13 @@ import pytest
 
 from unweight.cuda import binaries, compiler, nvrtc
 from unweight.cuda.variants import (
-    HOPPER_EXPONENT_MATMULS,
+    ALL_HOPPER_MATMULS,
     HOPPER_MATMULS,
     HUFFMAN_DECODER,
     VARIANTS,
 )
 from unweight.errors import UnweightError
 
-MATMULS = [*HOPPER_MATMULS, *HOPPER_EXPONENT_MATMULS]
 EVERY_VARIANT = list(dict.fromkeys([*VARIANTS["hopper"], *VARIANTS["triton"]]))
 WEIGHTS_PER_THREAD_AND_STEP = 128 * 64 // 256
 SM_SHARED_BYTES, RESERVED_SHARED_BYTES = 228 << 10, 1 << 10
@@ -41,17 +40,18 @@ def main_loop(lines):
     raise AssertionError("there is no loop")
 
 
-@pytest.mark.parametrize("variant", MATMULS, ids=lambda v: v.name)
+@pytest.mark.parametrize("variant", ALL_HOPPER_MATMULS, ids=lambda v: v.name)
 def test_main_loop(variant, tmp_path):
     loop = main_loop(disassemble(variant, tmp_path))
     if variant.tokens <= 16:
-        assert len(loop) <= 3 * WEIGHTS_PER_THREAD_AND_STEP
+        most_each = 3 if variant in HOPPER_MATMULS else 3.2
+        assert len(loop) <= most_each * variant.matrices * WEIGHTS_PER_THREAD_AND_STEP
     # All the work is inside what was counted: the wait, the verbatim load and the release.
-    assert sum("LDS.128" in text for text in loop) == 4
-    assert sum("SYNCS" in text for text in loop) == 2
+    assert sum("LDS.128" in text for text in loop) == 4 * variant.matrices
+    assert sum("SYNCS" in text for text in loop) == 2 * variant.matrices
     # A serialised wgmma has a wait of its own.
     kinds = re.findall(r"WARPGROUP\.ARRIVE|HGMMA|WARPGROUP\.DEPBAR", "".join(loop))
-    assert kinds == ["WARPGROUP.ARRIVE", *["HGMMA"] * 4, "WARPGROUP.DEPBAR"]
+    assert kinds == ["WARPGROUP.ARRIVE", *["HGMMA"] * 4, "WARPGROUP.DEPBAR"] * variant.matrices
 
 
 @pytest.mark.parametrize("variant", EVERY_VARIANT, ids=lambda v: v.name)
@@ -62,7 +62,7 @@ def test_no_local_memory(variant, tmp_path):
     ]
 
 
-@pytest.mark.parametrize("variant", MATMULS, ids=lambda v: v.name)
+@pytest.mark.parametrize("variant", ALL_HOPPER_MATMULS, ids=lambda v: v.name)
 def test_blocks_fit_an_sm(variant):
     binary = compiler.binary(variant, "sm_90a")
     assert variant.blocks_per_sm * (binary.shared_bytes + RESERVED_SHARED_BYTES) <= SM_SHARED_BYTES

@@ -244,4 +244,4 @@ def test_the_gpu_benchmark_tunes_a_plan(torch_device, monkeypatch):
 def test_a_device_that_is_not_there(cli, cpu_logits, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert "torch finds no GPU" in cli.error("generate", "bundle", "hello", "--device", "cuda")
-    assert "must name one device" in cli.error("generate", "bundle", "hello", "--device", "gpu")
+    assert "is no device" in cli.error("generate", "bundle", "hello", "--device", "gpu")

@@ -25,9 +25,8 @@ void multiply(const Kernels& kernels, const Resident& matrix) {
   constexpr size_t kTokens = 3;
   std::vector<float> x(kTokens * matrix.columns, 1), y(kTokens * matrix.rows);
   for (const Matmul matmul : {Matmul::kRegisters, Matmul::kPanels}) {
-    kernels.multiply(
-        {matrix, kTokens, {x.data(), false}, {y.data(), false}, {nullptr, false}, 1, matmul},
-        kernels);
+    kernels.multiply({{{&matrix}, matrix.rows, kTokens, {x.data()}, {y.data()}, {}, matmul}}, 1,
+                     kernels);
   }
 }
 

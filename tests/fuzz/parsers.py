@@ -1,33 +1,91 @@
 """An Atheris target for the parsers of manifests and safetensors headers. scripts/fuzz runs it."""
 
 import contextlib
+import inspect
+import json
+import random
 import struct
 import sys
 from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["unweight"]):
-    from unweight.bundle.header import parse_header
-    from unweight.bundle.manifest import parse_manifest
-    from unweight.codec.chunks import checksum
-    from unweight.errors import UnweightError
+from unweight.bundle import header, limits, manifest
+from unweight.codec.chunks import checksum
+from unweight.errors import UnweightError
 
 
 def check(data):
     """Each parser refuses in its own way, or returns something that is safe to act on."""
     sealed = b'{"checksum":"%016x",' % checksum(data[1:]) + data[1:]
     with contextlib.suppress(UnweightError):
-        manifest = parse_manifest(sealed, Path("unweight.json"))
-        for file in manifest.files:
+        parsed = manifest.parse_manifest(sealed, Path("unweight.json"))
+        for file in parsed.files:
             assert Path("/out", file.path).resolve().is_relative_to("/out")
-            assert all(0 <= blob < len(manifest.blobs) for blob in file.blobs)
-        assert parse_manifest(manifest.to_bytes(), Path("again")) == manifest
+            assert all(0 <= blob < len(parsed.blobs) for blob in file.blobs)
+        assert manifest.parse_manifest(parsed.to_bytes(), Path("again")) == parsed
     with contextlib.suppress(ValueError):
-        header = parse_header(struct.pack("<Q", len(data)) + data, 1 << 20)
-        assert sum(segment.size for segment in header.segments) == 1 << 20
+        found = header.parse_header(struct.pack("<Q", len(data)) + data, 1 << 20)
+        assert sum(segment.size for segment in found.segments) == 1 << 20
+
+
+ODD_VALUES = [
+    None,
+    True,
+    -1,
+    0,
+    1,
+    64,
+    1 << 23,
+    1 << 63,
+    1 << 64,
+    1e999,
+    0.5,
+    "",
+    "..",
+    "/",
+    "a/.git",
+    "\0",
+    "\ud800",
+    [],
+    {},
+    "raw",
+    "loose",
+    "weights",
+    "F4",
+]
+
+
+def mutate(data, most_bytes, seed):
+    """Mutated bytes are seldom JSON, so most of the time a value is changed in place."""
+    rng = random.Random(seed)
+    try:
+        tree = json.loads(data)
+    except (ValueError, RecursionError):
+        tree = None
+    places, pending = [], [tree]
+    while pending:
+        node = pending.pop()
+        keys = (
+            node if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ()
+        )
+        places += [(node, key) for key in keys]
+        pending += [node[key] for key in keys]
+    if not places or rng.random() < 0.1:
+        return atheris.Mutate(data, most_bytes)
+    (node, key), (other, other_key) = rng.choice(places), rng.choice(places)
+    if rng.random() < 0.2:
+        del node[key]
+    else:
+        node[key] = rng.choice([rng.choice(ODD_VALUES), json.loads(json.dumps(other[other_key]))])
+    return json.dumps(tree, separators=(",", ":")).encode()[:most_bytes]
 
 
 if __name__ == "__main__":
-    atheris.Setup(sys.argv, check)
+    # Its import hook would pass over modules that an editable install has cached.
+    for module in (header, limits, manifest):
+        for function in vars(module).values():
+            if inspect.isfunction(function) and function.__module__ == module.__name__:
+                atheris.instrument_func(function)
+    atheris.Setup(sys.argv, check, custom_mutator=mutate)
     atheris.Fuzz()

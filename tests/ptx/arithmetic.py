@@ -182,6 +182,8 @@ HANDLERS = {
     "popc": _plain(np.bitwise_count),
     "prmt": _plain(_permute),
     "lop3": _plain(_logic),
+    "ex2": _plain(np.exp2, "approx", "ftz"),
+    "rcp": _plain(np.reciprocal, "approx", "ftz"),
     "neg": _plain(operator.neg),
     "mul": _multiply,
     "mad": _multiply,

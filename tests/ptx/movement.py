@@ -1,5 +1,6 @@
 """Loads, stores and asynchronous copies."""
 
+import random
 import struct
 from typing import NamedTuple
 
@@ -73,7 +74,19 @@ def _store(warp, parts, address, source):
         warp.shared.write(warp, warp.shared.index(addresses, data.shape[1]), data)
 
 
+def _add_in_shared(warp, parts, out, address, addend):
+    """Lanes take their turns in a random order, as nothing promises any."""
+    expect(parts, "shared", "add")
+    index, old = warp.shared.index(warp.addresses(address, "shared", 4), 4), np.zeros(32, np.uint32)
+    turns = list(zip(np.flatnonzero(warp.mask), index, warp.each(addend), strict=True))
+    for lane, word, amount in random.Random(warp.serial).sample(turns, len(turns)):
+        old[lane] = warp.shared.add(warp, word, amount)
+    warp.set(out, old)
+
+
 def _atomic(warp, parts, out, address, limit):
+    if "shared" in parts:
+        return _add_in_shared(warp, parts, out, address, limit)
     expect(parts, "global", "inc")
     (limit,) = warp.each(limit)
     where = warp.addresses(address, "global", 4)

@@ -46,6 +46,7 @@ class SharedMemory:
         self.data = np.zeros(size, np.uint8)
         self.writer = np.full(size, -1, np.int8)
         self.written_at = np.zeros(size, np.int32)
+        self.is_atomic = np.zeros(size, bool)
         self.needs_fence = np.zeros(size, np.int8)
         # When each warp last read each byte: by a load, and by wgmma.
         self.loaded_at = np.zeros((warps, size), np.int32)
@@ -83,12 +84,22 @@ class SharedMemory:
         self._check_free(warp, index, SEEN, is_repeat)
         self.land(index, data, warp.number, warp.now, needs_fence=True)
 
+    def add(self, warp, index, amount):
+        """An atomic. It needs no order with other atomics, and needs one with all else."""
+        if not self.is_atomic[index].all():
+            self.read(warp, index)
+            self._check_free(warp, index, SEEN, False)
+        old = self.data[index].view(np.uint32)
+        self.land(index, (old + np.uint32(amount)).view(np.uint8), warp.number, warp.now)
+        self.is_atomic[index] = True
+        return old[0]
+
     def start_copy(self, warp, index, is_bulk):
         self._check_free(warp, index, FENCED if is_bulk else SEEN, False)
         self.writer[index], self.written_at[index] = warp.number, IN_FLIGHT
 
     def land(self, index, data, agent, time, needs_fence=False):
-        self.data[index], self.writer[index] = data, agent
+        self.data[index], self.writer[index], self.is_atomic[index] = data, agent, False
         self.written_at[index], self.needs_fence[index] = time, needs_fence
 
     def _check_free(self, warp, index, row, is_repeat):

@@ -1,4 +1,4 @@
-"""Reads a bundle. Every byte that it hands out has passed its checksum."""
+"""Reads a bundle. Every byte that it decodes has passed its checksum."""
 
 import bisect
 import hashlib
@@ -18,9 +18,8 @@ from unweight.bundle.header import LFS_CAUSE, LFS_SIGNATURE, Header, Segment, pa
 from unweight.bundle.limits import MAX_HEADER_BYTES, memory_bytes
 from unweight.bundle.manifest import REDOWNLOAD, StoredFile, read_manifest
 from unweight.bundle.roles import CONTAINER_NAME, MANIFEST_NAME
-from unweight.codec import palette
 from unweight.codec.chunks import Chunk
-from unweight.codec.layout import Bytes, Layout, reserve
+from unweight.codec.layout import Bytes, Layout
 from unweight.codec.workers import ordered_map
 from unweight.errors import CorruptBundle, UnweightError
 
@@ -74,7 +73,7 @@ class Bundle:
         self.folder = folder
         self.threads = threads
         self.manifest = read_manifest(folder / MANIFEST_NAME)
-        self._spare_buffers: list[Bytes] = []
+        self.spare_buffers: list[Bytes] = []  # For whoever recodes its chunks.
         self._offsets: list[int] = []
         self.blob_sizes = [blob.source_bytes for blob in self.manifest.blobs]
         sizes: dict[int, int] = {}
@@ -130,7 +129,7 @@ class Bundle:
                 placed = self.place(file, self.header(file))
                 labels = [segment.label for segment, _, start in placed if start == 0]
             blobs = zip(file.blobs, labels, strict=True)
-            pieces = (piece for blob, label in blobs for piece in self._pieces(blob, label))
+            pieces = (piece for blob, label in blobs for piece in self.pieces(blob, label))
             parts = ordered_map(Piece.decode, pieces, self.threads)
             culprit = f"{self.folder}: {file.path} does not decode to its source's SHA-256"
         digest = hashlib.sha256()
@@ -141,75 +140,22 @@ class Bundle:
             raise CorruptBundle(f"{culprit}; {REDOWNLOAD}")
 
     def read_blob(self, blob: int, label: str) -> Bytes:
-        out = np.empty(self._checked_size(blob, label), np.uint8)
+        out = np.empty(self.check_size(blob, label), np.uint8)
         jobs, start = [], 0
-        for piece in self._pieces(blob, label):
+        for piece in self.pieces(blob, label):
             jobs.append((piece, out[start : start + piece.chunk.source_bytes]))
             start += piece.chunk.source_bytes
         list(ordered_map(lambda job: job[0].decode(job[1]), jobs, self.threads))
         return out
 
-    def read_payload(self, blob: int, label: str, columns: int, to_keep: bool = True) -> Bytes:
-        """A BF16 matrix in palette form: mapped if it is stored so, else recoded chunk by chunk.
-
-        One that is not `to_keep` is read instead, as mapped pages would stay with the process.
-        """
-        self._checked_size(blob, label)
-        pieces = self._pieces(blob, label)
-        sizes = [piece.chunk.source_bytes for piece in pieces]
-        if any(size % (2 * columns) for size in sizes):
-            raise CorruptBundle(f"{self.folder / MANIFEST_NAME}: cuts {label} inside a row")
-        if all(piece.chunk.encoding == "palette" for piece in pieces):
-            return self._map_payload(pieces, columns, to_keep)
-        return palette.join_payload(self._recode(pieces, columns), sizes, columns)
-
-    def _checked_size(self, blob: int, label: str) -> int:
+    def check_size(self, blob: int, label: str) -> int:
         if (size := self.blob_sizes[blob]) > memory_bytes():
             raise UnweightError(
                 f"{self.folder}: {label} is {size:,} bytes, more than this machine has"
             )
         return size
 
-    def _recode(self, pieces: list[Piece], columns: int) -> Iterator[Bytes]:
-        """Each palette chunk is valid until the next is asked for, as its buffer is used again."""
-        limit = _native.MAX_CHUNK_SOURCE_BYTES
-        most_bytes = max(palette.size_range(p.chunk.source_bytes, columns)[1] for p in pieces)
-        buffer_bytes = limit + max(limit, most_bytes)
-
-        def take_buffer() -> Bytes:
-            spare = self._spare_buffers
-            return (
-                spare.pop() if spare and spare[-1].size >= buffer_bytes else reserve(buffer_bytes)
-            )
-
-        def recode(job: tuple[Piece, Bytes]) -> tuple[Bytes, Bytes]:
-            piece, buffer = job
-            dense = piece.decode(buffer[: piece.chunk.source_bytes], buffer[limit:])
-            return palette.encode_rows(dense, columns, buffer[limit:]), buffer
-
-        jobs = ((piece, take_buffer()) for piece in pieces)
-        for chunk, buffer in ordered_map(recode, jobs, self.threads):
-            yield chunk
-            self._spare_buffers.append(buffer)
-
-    def _map_payload(self, pieces: list[Piece], columns: int, to_keep: bool) -> Bytes:
-        container, start = pieces[0].container, pieces[0].offset
-        size = sum(piece.chunk.stored_bytes for piece in pieces)
-        payload = (
-            container.map(start, size) if to_keep else container.read(start, size, reserve(size))
-        )
-
-        def check(piece: Piece) -> None:
-            stored = payload[piece.offset - start :][: piece.chunk.stored_bytes]
-            with piece.named_errors():
-                piece.chunk.check(stored)
-                if _native.palette_columns(stored, piece.chunk.source_bytes) != columns:
-                    raise _native.FormatError("has the wrong number of columns")
-
-        list(ordered_map(check, pieces, self.threads))
-        return payload
-
-    def _pieces(self, blob: int, label: str) -> list[Piece]:
+    def pieces(self, blob: int, label: str) -> list[Piece]:
         number, chunks = self.manifest.blobs[blob]
         pieces, offset = [], self._offsets[blob]
         for chunk in chunks:

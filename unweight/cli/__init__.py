@@ -25,6 +25,7 @@ for command in (
     bundles.decompress,
     bundles.inspect,
     running.generate,
+    running.serve,
     running.tune,
     running.bench,
     gpus.doctor,

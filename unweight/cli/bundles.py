@@ -18,9 +18,8 @@ force_option = click.option("--force", is_flag=True, help="Replace an earlier ou
 
 
 def _check_percent(context: click.Context, option: click.Parameter, value: float | None) -> Any:
-    if value is not None and math.isnan(
-        value
-    ):  # No reduction is below NaN, so the gate would never fail.
+    # No reduction is below NaN, so the gate would never fail.
+    if value is not None and math.isnan(value):
         raise click.BadParameter("must be a number")
     return value
 
@@ -73,10 +72,11 @@ def compress(
     callback=_check_percent,
     help="Fail unless the weights shrank this much: 30 suits distribution, 22 inference.",
 )
+@click.option("--logits", is_flag=True, help="Also run both on one text, and compare the logits.")
 @revision_option
 @reporting(show.verified)
 def verify(
-    bundle: str, model: str | None, min_reduction: float | None, revision: str | None
+    bundle: str, model: str | None, min_reduction: float | None, logits: bool, revision: str | None
 ) -> Report:
     """Check that BUNDLE restores its source, bit for bit.
 
@@ -85,6 +85,8 @@ def verify(
     """
     from unweight.bundle import checkpoint, hub, reader, reports, verify
 
+    if logits and model is None:
+        raise click.UsageError("--logits needs MODEL")
     model_is_remote = model is not None and hub.is_hub_id(model)
     opened = reader.Bundle(hub.locate(bundle, None if model_is_remote else revision).path)
     report = reports.summarize(opened)
@@ -104,6 +106,16 @@ def verify(
             f"{bundle}: is intact, but {reduction:.2f}% smaller is short of {min_reduction:g}%",
             report,
         )
+    if logits and source:
+        from unweight.torch.logits import compare_logits
+
+        report["logits"] = compare_logits(opened.folder, source.location.path)
+        if not (exact := report["logits"]["exact"])["identical"]:
+            raise CheckFailed(
+                f"{bundle}: in exact mode its logits differ from those of {model}, by up to "
+                f"{exact['largest_difference']:g}",
+                report,
+            )
     return report
 
 

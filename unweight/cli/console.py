@@ -44,16 +44,8 @@ def reporting(show: Callable[[Report], None]) -> Callable[[Callable[..., Report]
         @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
         @functools.wraps(command)
         def run(as_json: bool, **options: Any) -> None:
-            try:
-                with _warnings_on_stderr(), _terminate_cleanly():
-                    report = command(**options)
-            except (UnweightError, OSError, MemoryError) as error:
-                message = _describe(error)
-                if as_json:
-                    details = error.report if isinstance(error, CheckFailed) else {}
-                    click.echo(json.dumps({"ok": False, "error": message, **details}))
-                click.echo(f"Error: {plain(message)}", err=True)
-                sys.exit(1)
+            with one_line_errors(as_json):
+                report = command(**options)
             if as_json:
                 click.echo(json.dumps({"ok": True, **report}))
             else:
@@ -62,6 +54,20 @@ def reporting(show: Callable[[Report], None]) -> Callable[[Callable[..., Report]
         return run
 
     return decorate
+
+
+@contextmanager
+def one_line_errors(as_json: bool = False) -> Iterator[None]:
+    try:
+        with _warnings_on_stderr(), _terminate_cleanly():
+            yield
+    except (UnweightError, OSError, MemoryError) as error:
+        message = _describe(error)
+        if as_json:
+            details = error.report if isinstance(error, CheckFailed) else {}
+            click.echo(json.dumps({"ok": False, "error": message, **details}))
+        click.echo(f"Error: {plain(message)}", err=True)
+        sys.exit(1)
 
 
 def _describe(error: BaseException) -> str:

@@ -1,9 +1,8 @@
-"""generate, tune and bench: the commands that run compressed weights."""
+"""generate, serve, tune and bench: the commands that run compressed weights."""
 
 import dataclasses
 import re
 from collections.abc import Callable
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,8 @@ import click
 
 from unweight.cli import show
 from unweight.cli.bundles import PATH, revision_option
-from unweight.cli.console import Report, plain, reporting, wants_json
+from unweight.cli.console import Report, one_line_errors, plain, reporting, wants_json
+from unweight.sizes import parse_size
 
 
 def parse_counts(context: click.Context, option: click.Parameter, text: str) -> list[int]:
@@ -20,17 +20,11 @@ def parse_counts(context: click.Context, option: click.Parameter, text: str) -> 
     return [int(number) for number in re.split("[,x]", text)]
 
 
-def parse_size(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
-    if text is None:
-        return None
-    found = re.fullmatch(
-        r"\s*(\d[\d_]*(?:\.\d+)?|\d{1,3}(?:,\d{3})+)\s*(?:([kmgt])(i?))?b?\s*", text.lower()
-    )
-    if not found:
-        raise click.BadParameter("expected a size, as in 600MB, 14.5GB or 12GiB")
-    number, prefix, binary = found.groups()
-    unit = (1024 if binary else 1000) ** " kmgt".index(prefix or " ")
-    return int(Decimal(re.sub("[_,]", "", number)) * unit)
+def check_size(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
+    try:
+        return None if text is None else parse_size(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 device_option = click.option(
@@ -77,10 +71,40 @@ def generate(
     from unweight.bundle import hub
 
     folder = hub.locate(bundle, revision).path
-    from unweight.torch import generation
+    from unweight.torch.generation import TextModel
 
-    write = (lambda text: None) if wants_json() else show.generated_text
-    return dataclasses.asdict(generation.generate(folder, prompt, max_new_tokens, write, **options))
+    model, write = (
+        TextModel(folder, **options),
+        (lambda text: None) if wants_json() else show.generated_text,
+    )
+    return dataclasses.asdict(model.generate(model.encode_prompt(prompt), max_new_tokens, write))
+
+
+@click.command()
+@click.argument("bundle")
+@click.option(
+    "--host",
+    default="127.0.0.1",
+    show_default=True,
+    metavar="H",
+    help="Anyone who can reach it can use it.",
+)
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, metavar="N")
+@loading_options
+@revision_option
+def serve(bundle: str, host: str, port: int, revision: str | None, **options: Any) -> None:
+    """Serve BUNDLE with OpenAI's chat interface."""
+    with one_line_errors():
+        from unweight.bundle import hub
+
+        location = hub.locate(bundle, revision)
+        name = bundle if location.hub else location.name
+        from unweight.serve.run import serve
+
+        def announce(url: str) -> None:
+            click.echo(plain(f"Serving {name} at {url}"), err=True)
+
+        serve(location.path, name, host, port, announce, **options)
 
 
 @click.command()
@@ -92,7 +116,7 @@ def generate(
 @click.option(
     "--memory-budget",
     metavar="SIZE",
-    callback=parse_size,
+    callback=check_size,
     help="The most for weights and their scratch, as in 14GB. The cache and activations are extra.",
 )
 @device_option

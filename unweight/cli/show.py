@@ -60,6 +60,24 @@ def verified(report: Report) -> None:
     gate = report["min_reduction"]
     _say(f"Weights: {_shrinkage(report)}" + ("" if gate is None else f" (at least {gate:g}%)"))
     _not_stored(report)
+    if logits := report.get("logits"):
+
+        def row(mode: str) -> list[str]:
+            found = logits[mode]
+            difference = "identical" if found["identical"] else f"{found['largest_difference']:g}"
+            return [
+                mode,
+                f"{found['top1_agreement']:.1%}",
+                f"{found['perplexity']:.4f}",
+                difference,
+            ]
+
+        _say(f"Logits of {logits['tokens']} tokens:")
+        source = ["source", "", f"{logits['source_perplexity']:.4f}", ""]
+        _table(
+            ("", "Top-1 agreement", "Perplexity", "Largest difference"),
+            [source, row("exact"), row("fused")],
+        )
 
 
 def restored(report: Report) -> None:

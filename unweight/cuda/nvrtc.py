@@ -34,6 +34,8 @@ def _header(variant: HopperVariant) -> str:
         "TOKENS": variant.tokens,
         "STAGES": variant.stages,
         "TILE": f"{variant.tile.title()}Tile",
+        "MATRICES": variant.matrices,
+        "IS_GROUPED": int(variant.is_grouped),
         "THREADS": variant.threads,
         "BLOCKS_PER_SM": variant.blocks_per_sm,
         "SHARED_BYTES": variant.shared_bytes,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from unweight.codec.layout import ceil_div
 from unweight.cuda.tiles import PALETTE_TILE_BYTES, TILE_COLUMNS, TILE_ROWS, offsets
-from unweight.cuda.variants import HOPPER_MATMULS, HopperVariant
+from unweight.cuda.variants import HOPPER_GATED_MATMULS, HOPPER_MATMULS, HopperVariant
 
 # What one SM of an H100 does in a cycle. None of it was measured: the tensor cores' rate and HBM's
 # follow from the published peaks, and the L2's is assumed.
@@ -45,7 +45,11 @@ def schedules(
     variant: HopperVariant, rows: int, columns: int, tokens: int, sms: int
 ) -> Iterator[Schedule]:
     """The even split first. Then coarser ones, whose blocks have fewer partial sums to add."""
-    at, token_tiles = offsets(rows, columns), ceil_div(tokens, variant.tokens)
+    return split(rows, columns, ceil_div(tokens, variant.tokens), sms)
+
+
+def split(rows: int, columns: int, token_tiles: int, sms: int) -> Iterator[Schedule]:
+    at = offsets(rows, columns)
     tiles = at.row_tiles * token_tiles
     left = tiles % sms
     if left:
@@ -66,9 +70,9 @@ def count_cycles(variant: HopperVariant, schedule: Schedule, sms: int) -> float:
     busiest_steps = rounds * steps + ceil_div(split_steps, split_blocks)
     weight_bytes = (whole_tiles * steps + split_steps) // token_tiles * PALETTE_TILE_BYTES
     both = busiest_steps * step_cycles, weight_bytes / (sms * HBM_BYTES_PER_CYCLE)
-    cycles = max(both) + UNHIDDEN_SHARE * min(both)
+    cycles = variant.matrices * (max(both) + UNHIDDEN_SHARE * min(both))
 
-    sums_bytes = 4 * TILE_ROWS * variant.tokens
+    sums_bytes = 4 * TILE_ROWS * variant.tokens * variant.matrices
     moved_bytes = (rounds + bool(split_steps)) * sums_bytes / 2
     if split_steps:
         # Unless cuts fall on the edges of tiles, a block ends one tile and begins another.
@@ -81,10 +85,11 @@ def count_cycles(variant: HopperVariant, schedule: Schedule, sms: int) -> float:
 
 @functools.lru_cache(maxsize=4096)
 def choose(
-    rows: int, columns: int, tokens: int, sms: int, tile_tokens: int = 0
+    rows: int, columns: int, tokens: int, sms: int, tile_tokens: int = 0, is_gated: bool = False
 ) -> tuple[HopperVariant, Schedule]:
     """`tile_tokens` fixes the variant, if there is one of that width."""
-    variants = [v for v in HOPPER_MATMULS if v.tokens == tile_tokens] or HOPPER_MATMULS
+    offered = HOPPER_GATED_MATMULS if is_gated else HOPPER_MATMULS
+    variants = [v for v in offered if v.tokens == tile_tokens] or offered
     if tokens <= MOST_TOKENS_SPLIT_EVENLY:
         variant = next((v for v in variants if v.tokens >= tokens), variants[-1])
         return variant, next(schedules(variant, rows, columns, tokens, sms))

@@ -105,6 +105,8 @@ class Product(NamedTuple):
     # False if the kernel before this one may have written the weights.
     weights_are_settled: bool = False
     tile_tokens: int = 0  # Asks for the variant of this width, if the backend has one.
+    # With it, out = silu(x @ weights.T) * (x @ up.T). Only the Hopper backend takes it.
+    up: TiledMatrix | None = None
 
 
 def pack_tiles(

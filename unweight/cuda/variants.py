@@ -13,20 +13,23 @@ class HopperVariant(NamedTuple):
     tokens: int
     stages: int
     tile: str = "palette"
+    matrices: int = 1  # Two for gate and up in one pass.
+    is_grouped: bool = False
 
     @property
     def name(self) -> str:
-        return f"{self.tile}_t{self.tokens}_s{self.stages}"
+        kind = "grouped_" * self.is_grouped + ("gated" if self.matrices == 2 else self.tile)
+        return f"{kind}_t{self.tokens}_s{self.stages}"
 
     @property
     def threads(self) -> int:
         """Two consumer warpgroups and the producer, as matmul.cu explains."""
-        return 2 * 128 + (128 if self.tokens == 256 else 32)
+        return 2 * 128 + (128 if self.matrices * self.tokens == 256 else 32)
 
     @property
     def blocks_per_sm(self) -> int:
         """Narrow variants leave room for the next kernel to start beside them."""
-        return 2 if self.tokens <= 64 else 1
+        return 2 if self.matrices * self.tokens <= 64 else 1
 
     @property
     def shared_bytes(self) -> int:
@@ -70,6 +73,22 @@ HOPPER_MATMULS = tuple(
     HopperVariant(*v) for v in [(8, 6), (16, 6), (32, 5), (64, 4), (128, 6), (256, 4)]
 )
 HOPPER_EXPONENT_MATMULS = tuple(v._replace(tile="exponent") for v in HOPPER_MATMULS)
+HOPPER_GATED_MATMULS = tuple(v._replace(matrices=2) for v in HOPPER_MATMULS[:-1])
+GROUP_SIZES = (8, 32, 128)
+HOPPER_GROUPED_MATMULS = tuple(
+    v._replace(matrices=matrices, is_grouped=True)
+    for v in HOPPER_MATMULS
+    if v.tokens in GROUP_SIZES
+    for matrices in (2, 1)
+)
+ALL_HOPPER_MATMULS = (
+    *HOPPER_MATMULS,
+    *HOPPER_EXPONENT_MATMULS,
+    *HOPPER_GATED_MATMULS,
+    *HOPPER_GROUPED_MATMULS,
+)
+MOST_EXPERTS = 4095
+HOPPER_ROUTER = CudaHelper("route", 256, 2 * 4 * (MOST_EXPERTS + 1))
 HOPPER_DECODE = CudaHelper("decode", 256, 0)
 HUFFMAN_DECODER = CudaHelper("huffman", 512, 4096)
 
@@ -85,6 +104,6 @@ TRITON_GATHER = Helper("triton_gather")
 TRITON_DECODE_STEPS = 4
 
 VARIANTS: dict[str, tuple[Variant, ...]] = {
-    "hopper": (*HOPPER_MATMULS, *HOPPER_EXPONENT_MATMULS, HOPPER_DECODE, HUFFMAN_DECODER),
+    "hopper": (*ALL_HOPPER_MATMULS, HOPPER_ROUTER, HOPPER_DECODE, HUFFMAN_DECODER),
     "triton": (*TRITON_MATMULS, TRITON_DECODE, TRITON_GATHER, HUFFMAN_DECODER),
 }

@@ -9,9 +9,9 @@ class MissingExtra(UnweightError, ImportError):
     pass
 
 
-def require(package: str) -> None:
+def require(package: str, extra: str = "torch") -> None:
     if find_spec(package) is None:
-        raise MissingExtra(f"{package} is not installed; install unweight with its [torch] extra")
+        raise MissingExtra(f"{package} is not installed; install unweight with its [{extra}] extra")
 
 
 require("torch")

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from unweight.errors import UnweightError
 from unweight.plans import check_resident, layer_of, read_plan
 from unweight.torch import planning
-from unweight.torch.convert import Model, install, obstacle, report_dense
-from unweight.torch.matrix import PackedMatrix
+from unweight.torch.convert import Model, Weight, connect_layers, obstacle, report_dense
+from unweight.torch.lazy import FrozenWeight
+from unweight.torch.matrix import Packed
 from unweight.torch.modules import Compressed
+from unweight.torch.packing import pack
 from unweight.torch.sources import Source, reject_unknown
-from unweight.torch.stacks import hook_stacks
 from unweight.torch.stored import StoredTensor
 
 
@@ -32,8 +33,10 @@ class _Slot(NamedTuple):
         return self.key.rpartition(".")[0]
 
     def can_stay_compressed(self, stored: StoredTensor) -> bool:
-        is_weight = self.name == "weight" and self.name not in self.module._buffers
-        return is_weight and stored.is_matrix and not obstacle(self.module, stored.lazy())
+        is_weight = self.name not in self.module._buffers
+        return (
+            is_weight and stored.is_matrix and not obstacle(self.module, self.name, stored.lazy())
+        )
 
 
 def load_model(
@@ -70,16 +73,18 @@ def load_model(
             for (_, slots), wanted in zip(groups, to_pack, strict=True)
             if wanted
             for slot in slots
+            if slot.current.ndim == 2
         ]
         chosen.check_model({s.path: (s.current.shape[0], s.current.shape[1]) for s in packed})
-        planning.check_hardware(chosen, place(packed[0]))
+        planning.check_hardware(chosen, place(groups[0][1][0]))
 
-    values: list[PackedMatrix | Tensor] = []
+    values: list[Packed | Tensor] = []
     for (stored, slots), wanted in zip(groups, to_pack, strict=True):
         is_hard = chosen and any(layer_of(slot.path) in chosen.hard_layers for slot in slots)
         if wanted:
-            values.append(stored.packed(place(slots[0]), "huffman" if is_hard else resident))
-        elif isinstance(slots[0].module, Compressed) and slots[0].name == "weight":
+            form = "huffman" if is_hard else resident
+            values.append(pack(stored.lazy(), place(slots[0]), form, _weight(slots).halves))
+        elif isinstance(slots[0].current, FrozenWeight):
             raise UnweightError(
                 f"{source.folder}: {slots[0].key} cannot stay compressed; call `decompress_model` "
                 "first"
@@ -91,7 +96,7 @@ def load_model(
         _assign(slots, value, exact)
     if device is not None:
         nn.Module.to(model, device)
-    hook_stacks(model)
+    connect_layers(model)
     planning.set_choices(planning.linears_by_knob(model), chosen.batches if chosen else {})
     report_dense(model, str(source.folder), least_share=0.1)
     return model
@@ -102,12 +107,12 @@ def _slots(model: nn.Module, source: Source) -> list[list[_Slot]]:
     groups: defaultdict[int, list[_Slot]] = defaultdict(list)
     for path, module in model.named_modules(remove_duplicate=False):
         prefix = f"{path}." if path else ""
-        if isinstance(module, Compressed):
-            groups[id(module.packed)].append(
-                _Slot(prefix + "weight", module, "weight", module.weight)
-            )
+        for name, packed in (
+            module.packed_weights().items() if isinstance(module, Compressed) else ()
+        ):
+            groups[id(packed)].append(_Slot(prefix + name, module, name, getattr(module, name)))
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is None or isinstance(module, PackedMatrix):
+            if tensor is None or isinstance(module, Packed):
                 continue
             if name not in module._non_persistent_buffers_set:
                 groups[id(tensor)].append(_Slot(prefix + name, module, name, tensor))
@@ -149,10 +154,13 @@ def _match(
     return matched
 
 
-def _assign(slots: list[_Slot], value: PackedMatrix | Tensor, exact: bool) -> None:
-    if isinstance(value, PackedMatrix):
-        for slot in slots:
-            install(slot.module, value, exact)
+def _weight(slots: list[_Slot]) -> Weight:
+    return Weight(slots[0].name, slots[0].current.shape, {slot.path: slot.module for slot in slots})
+
+
+def _assign(slots: list[_Slot], value: Packed | Tensor, exact: bool) -> None:
+    if isinstance(value, Packed):
+        _weight(slots).install(value, exact)
         return
     if isinstance(current := slots[0].current, nn.Parameter):
         value = nn.Parameter(value, current.requires_grad and value.is_floating_point())

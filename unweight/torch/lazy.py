@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -47,6 +48,8 @@ class LazyTensor(Tensor):
             if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
                 return func.decompose(*args, **kwargs)
             return _view(func, args, kwargs)
+        if func in (aten.stack.default, aten.cat.default) and all(map(_is_joinable, args[0])):
+            return _join(func, args[0], args[1] if len(args) > 1 else kwargs.get("dim", 0))
         for position, argument in enumerate(func._schema.arguments):
             if argument.alias_info and argument.alias_info.is_write:
                 value = args[position] if position < len(args) else kwargs.get(argument.name)
@@ -115,8 +118,33 @@ class SavedWeight(LazyTensor):
         return self._dense.untyped_storage()
 
 
-def _like(model: Tensor, source: Callable[[], Tensor]) -> LazyTensor:
-    return LazyTensor(source, model.shape, model.dtype, model.device, model.stride())
+@dataclass(frozen=True)
+class Joined:
+    """The source of a stack or a concatenation of BF16 tensors that are still in a bundle."""
+
+    func: Any
+    sources: tuple[Callable[[], Tensor], ...]
+    dim: int
+    is_in_bundle = True
+
+    def __call__(self) -> Tensor:
+        joined: Tensor = self.func([source() for source in self.sources], self.dim)
+        return joined
+
+
+def _is_joinable(tensor: Tensor) -> bool:
+    return isinstance(tensor, LazyTensor) and getattr(tensor.source, "is_in_bundle", False)
+
+
+def _join(func: Any, tensors: Sequence[LazyTensor], dim: int) -> LazyTensor:
+    """So transformers can merge the experts of a checkpoint without reading them."""
+    shape = func([torch.empty(tensor.shape, device="meta") for tensor in tensors], dim).shape
+    source = Joined(func, tuple(tensor.source for tensor in tensors), dim % len(shape))
+    return LazyTensor(source, shape, tensors[0].dtype, tensors[0].device)
+
+
+def _like(model: Tensor, source: Callable[[], Tensor], kind: type[LazyTensor]) -> LazyTensor:
+    return kind(source, model.shape, model.dtype, model.device, model.stride())
 
 
 def _run_dense(func: Any, args: Any, kwargs: Any) -> Any:
@@ -127,9 +155,10 @@ def _run_dense(func: Any, args: Any, kwargs: Any) -> Any:
 def _view(func: Any, args: Any, kwargs: Any) -> Any:
     """A write through a view would reach only a temporary, so views are read-only too."""
     base = args[0]
+    kind = SavedWeight if isinstance(base, SavedWeight) else LazyTensor
     # Autograd requires a view to be an inference tensor exactly when its base is one.
     with torch.inference_mode(base.is_inference()), torch.no_grad():
         if func in (aten.detach.default, aten.alias.default):
-            return _like(base, base.source)
+            return _like(base, base.source, kind)
         views = _run_dense(func, args, kwargs)
-        return tree_map_only(Tensor, lambda view: _like(view, lambda: view), views)
+        return tree_map_only(Tensor, lambda view: _like(view, lambda: view, kind), views)

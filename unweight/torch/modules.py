@@ -7,38 +7,85 @@ from torch import Tensor, nn
 
 from unweight.plans import AUTO, FULL_DECODE, Choice, check_resident, covers
 from unweight.torch import ops
+from unweight.torch.adoption import Adopted
 from unweight.torch.lazy import FrozenWeight, LazyTensor, SavedWeight
-from unweight.torch.matrix import PackedMatrix
+from unweight.torch.matrix import Packed, PackedMatrix
 
 
-class Compressed(nn.Module):
-    """Presents the packed matrix as `.weight`, and as "weight" in state dicts."""
+class Compressed(Adopted):
+    """Presents its packed weights under their own names, as attributes and in state dicts."""
 
-    packed: PackedMatrix
-    _plain_class: type[nn.Module]
+    def _child_name(self, name: str) -> str | None:
+        """Of the child that would hold the weight `name`."""
+        return "packed" if name == "weight" else None
+
+    def packed_weights(self) -> dict[str, Packed]:
+        return {
+            name.partition("_")[2] or "weight": child
+            for name, child in self._modules.items()
+            if isinstance(child, Packed)
+        }
 
     @classmethod
-    def _convert(cls, module: nn.Module, packed: PackedMatrix) -> Self:
-        """Change a stock layer into this class in place: its hooks and references to it hold."""
-        if not isinstance(module, cls):
-            del module._parameters["weight"]
-            module.__class__ = _combine(type(module), cls)
-        module.packed = packed
-        assert isinstance(module, cls)
-        return module
+    def _convert(cls, module: nn.Module, name: str, packed: Packed) -> Self:
+        module._parameters.pop(name, None)
+        converted = cls._adopt(module)
+        converted._modules[converted._child_name(name) or name] = packed
+        return converted
 
-    def _restore(self, weight: nn.Parameter) -> None:
+    def _restore(self, weights: dict[str, nn.Parameter]) -> None:
         """The inverse of `_convert`."""
-        del self.packed
-        for option in ("exact", "choices"):
+        for name in weights:
+            del self._modules[self._child_name(name) or name]
+        for option in ("exact", "choices", "_can_fuse"):
             vars(self).pop(option, None)
-        self._parameters = {"weight": weight, **self._parameters}
-        self.__class__ = self._plain_class  # type: ignore[assignment]
+        self._parameters = {**weights, **self._parameters}
+        self._release()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        # A combined class has no name that pickle could look up.
-        ours = next(kind for kind in type(self).__mro__ if Compressed in kind.__bases__)
-        return _blank, (self._plain_class, ours), self.__getstate__()  # type: ignore[no-untyped-call]
+    def __setattr__(self, name: str, value: Any) -> None:
+        child = self._child_name(name)
+        if child is None or child not in self._modules:
+            super().__setattr__(name, value)
+        elif isinstance(value, LazyTensor) and isinstance(value.source, Packed):
+            self._modules[child] = value.source  # This is how layers are tied.
+        else:
+            self._modules[child] = _pack_like(self.packed_weights()[name], value)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        for name, packed in self.packed_weights().items():
+            destination[prefix + name] = packed.snapshot().lazy(SavedWeight)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        _, _, missing_keys, _, errors = rest
+        for name, packed in self.packed_weights().items():
+            key = prefix + name
+            weight = state_dict.pop(key, None)  # torch hands each module a dictionary of its own.
+            if weight is None:
+                missing_keys.append(key)
+            elif weight.shape != packed.shape:
+                errors.append(
+                    f"size mismatch for {key}: {tuple(weight.shape)} is not {packed.shape}"
+                )
+            else:
+                packed.take_values(_pack_like(packed, weight))
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def _pack_like(old: Packed, weight: Tensor) -> Packed:
+    device, dtype = old.prototype.device, old.prototype.dtype
+    source = weight.source if isinstance(weight, LazyTensor) else None
+    if isinstance(source, Packed) and weight.dtype == torch.bfloat16:
+        return source.snapshot().place(device, old.resident).to(dtype)
+    narrowed = weight.detach().to(device, torch.bfloat16)
+    if weight.dtype != torch.bfloat16 and not torch.equal(narrowed.to(weight), weight):
+        raise ValueError(f"these {weight.dtype} weights would be rounded; convert them to BF16")
+    return old.like(narrowed).to(dtype)
+
+
+class MatrixLayer(Compressed):
+    _overrides = False
+    packed: PackedMatrix
 
     @property
     def weight(self) -> Tensor:
@@ -47,58 +94,8 @@ class Compressed(nn.Module):
             return self.packed.forward()
         return self.packed.lazy(FrozenWeight)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "weight":
-            super().__setattr__(name, value)
-        elif isinstance(value, LazyTensor) and isinstance(value.source, PackedMatrix):
-            self.packed = value.source  # This is how layers are tied.
-        else:
-            self.packed = self._pack(value)
 
-    def _pack(self, weight: Tensor) -> PackedMatrix:
-        device, dtype = self.packed.payload.device, self.packed.prototype.dtype
-        source = weight.source if isinstance(weight, LazyTensor) else None
-        if isinstance(source, PackedMatrix) and weight.dtype == torch.bfloat16:
-            return source.snapshot().place(device, self.packed.resident).to(dtype)
-        narrowed = weight.detach().to(device, torch.bfloat16)
-        if weight.dtype != torch.bfloat16 and not torch.equal(narrowed.to(weight), weight):
-            raise ValueError(f"these {weight.dtype} weights would be rounded; convert them to BF16")
-        return PackedMatrix.from_dense(narrowed, self.packed.resident).to(dtype)
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination[prefix + "weight"] = self.packed.snapshot().lazy(SavedWeight)
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        _, _, missing_keys, _, errors = rest
-        key, shape = prefix + "weight", (self.packed.rows, self.packed.columns)
-        weight = state_dict.pop(key, None)  # torch hands each module a dictionary of its own.
-        if weight is None:
-            missing_keys.append(key)
-        elif weight.shape != shape:
-            errors.append(f"size mismatch for {key}: {tuple(weight.shape)} is not {shape}")
-        else:
-            self.packed.payload = self._pack(weight).payload
-        super()._load_from_state_dict(state_dict, prefix, *rest)
-
-
-_combined: dict[type, type] = {}
-
-
-def _combine(plain: type[nn.Module], ours: type[Compressed]) -> Any:
-    """A subclass of a stock layer stays first, so that its `super().forward` reaches ours."""
-    if plain is ours._plain_class:
-        return ours
-    if plain not in _combined:
-        _combined[plain] = type(plain.__name__, (plain, ours), {"_plain_class": plain})
-    return _combined[plain]
-
-
-def _blank(plain: type[nn.Module], ours: type[Compressed]) -> Any:
-    return object.__new__(_combine(plain, ours))
-
-
-class Linear(Compressed, nn.Linear):  # type: ignore[override]
+class Linear(MatrixLayer, nn.Linear):  # type: ignore[override]
     """An `nn.Linear` whose BF16 weight stays compressed. Make one with `Linear.from_linear`."""
 
     _plain_class = nn.Linear
@@ -124,7 +121,7 @@ class Linear(Compressed, nn.Linear):  # type: ignore[override]
         copy.out_features, copy.in_features = linear.weight.shape
         if linear.bias is not None:
             copy.bias = nn.Parameter(linear.bias.detach().clone(), linear.bias.requires_grad)
-        layer = cls._convert(copy, packed)
+        layer = cls._convert(copy, "weight", packed)
         layer.exact = exact
         return layer
 
@@ -139,6 +136,14 @@ class Linear(Compressed, nn.Linear):  # type: ignore[override]
         choice = self.choice_for(input.numel() // max(1, packed.columns) if self.choices else 0)
         return ops.linear(payload, packed.rows, packed.columns, input, bias, choice)
 
+    def plain_matrix(self, tokens: int) -> tuple[Tensor, int, int] | None:
+        """The payload and its shape, if a call would do no more than the default product."""
+        packed: Any = self._modules["packed"]
+        pipeline, kernel, _ = self.choice_for(tokens)
+        if pipeline == "full" or kernel != "auto" or self._parameters.get("bias", True) is not None:
+            return None
+        return packed._buffers["payload"], packed.rows, packed.columns
+
     def choice_for(self, tokens: int) -> Choice:
         if self.exact:
             return FULL_DECODE
@@ -148,7 +153,7 @@ class Linear(Compressed, nn.Linear):  # type: ignore[override]
         return AUTO
 
 
-class Embedding(Compressed, nn.Embedding):  # type: ignore[override]
+class Embedding(MatrixLayer, nn.Embedding):  # type: ignore[override]
     """An `nn.Embedding` that decodes only the rows that are looked up."""
 
     _plain_class = nn.Embedding

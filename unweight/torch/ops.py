@@ -14,7 +14,7 @@ from unweight.plans import Choice
 from unweight.torch.backends import backend_of
 
 
-def _is_traced(x: Tensor) -> bool:
+def is_traced(x: Tensor) -> bool:
     return (
         torch.compiler.is_compiling()
         or type(x) is not Tensor
@@ -24,11 +24,11 @@ def _is_traced(x: Tensor) -> bool:
 
 
 def decode(payload: Tensor, rows: int, columns: int) -> Tensor:
-    return (_decode_op if _is_traced(payload) else _decode)(payload, rows, columns)
+    return (_decode_op if is_traced(payload) else _decode)(payload, rows, columns)
 
 
 def gather(payload: Tensor, rows: int, columns: int, indices: Tensor) -> Tensor:
-    return (_gather_op if _is_traced(indices) else _gather)(payload, rows, columns, indices)
+    return (_gather_op if is_traced(indices) else _gather)(payload, rows, columns, indices)
 
 
 def linear(
@@ -37,7 +37,7 @@ def linear(
     needs_grad = torch.is_grad_enabled() and (
         x.requires_grad or (bias is not None and bias.requires_grad)
     )
-    if needs_grad or _is_traced(x):
+    if needs_grad or is_traced(x):
         traced: Tensor = _linear_op(payload, rows, columns, x, bias, *choice)
         return traced
     return _linear(payload, rows, columns, x, bias, choice)

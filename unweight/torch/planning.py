@@ -9,13 +9,13 @@ from torch import nn
 
 from unweight.plans import Choice, Knob, Plan, Shape, projection_of
 from unweight.torch.backends import backend_for
-from unweight.torch.modules import Compressed, Linear
+from unweight.torch.modules import Linear, MatrixLayer
 
 logger = logging.getLogger(__name__)
 
 
-def compressed_layers(model: nn.Module) -> dict[str, Compressed]:
-    return {n: m for n, m in model.named_modules() if isinstance(m, Compressed)}
+def compressed_layers(model: nn.Module) -> dict[str, MatrixLayer]:
+    return {n: m for n, m in model.named_modules() if isinstance(m, MatrixLayer)}
 
 
 def shapes_of(layers: Mapping[str, Any]) -> dict[str, Shape]:

@@ -4,19 +4,25 @@ transformers does the loading, from a state dict whose matrices are lazy. So it 
 weights and builds buffers exactly as it would for the original, and reads no matrix to do so.
 """
 
+import math
 import os
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
+from unweight.codec.layout import padded
 from unweight.errors import UnweightError
 from unweight.plans import check_resident, layer_of, read_plan
-from unweight.torch import planning, require, stored
-from unweight.torch.convert import Tied, convert_layers, convertible_layers, report_dense
-from unweight.torch.matrix import PackedMatrix
+from unweight.torch import parallel, planning, require, stored
+from unweight.torch.convert import Weight, connect_layers, convertible_weights, report_dense
+from unweight.torch.matrix import Packed
+from unweight.torch.packing import pack
+from unweight.torch.placement import Placement
 from unweight.torch.sources import Source
+
+# For placing a weight before it is packed: a little over what trained models take on a GPU.
+EXPECTED_BITS = {"palette": 12.3, "huffman": 11.0}
 
 
 def from_pretrained(
@@ -34,12 +40,16 @@ def from_pretrained(
     """
     check_resident(resident)
     require("transformers")
-    device = one_device(kwargs.pop("device_map", None))
+    device_map, max_memory = kwargs.pop("device_map", None), kwargs.pop("max_memory", None)
+    if is_parallel := "tp_plan" in kwargs and kwargs["tp_plan"] is not None:
+        if kwargs.pop("tp_plan") != "auto" or device_map is not None:
+            raise ValueError('tp_plan must be "auto", with no device_map')
+        device_map = parallel.join_ranks()
     chosen = None if plan is None else read_plan(Path(plan))
     source = Source(bundle, kwargs)
     source.check_side_files()
     wants_info = kwargs.pop("output_loading_info", False)
-    model, info = _load(source.folder, source.state_dict(), kwargs)
+    model, info = load_dense(source.folder, source.state_dict(), kwargs)
     if info["missing_keys"]:
         # transformers would fill it with random values.
         raise UnweightError(
@@ -47,23 +57,57 @@ def from_pretrained(
             f"which {type(model).__name__} needs"
         )
 
+    weights = convertible_weights(model)
     if chosen:
-        layers = {name: m for tied in convertible_layers(model) for name, m in tied.items()}
-        chosen.check_model(planning.shapes_of(layers))
-        planning.check_hardware(chosen, device)
+        chosen.check_model(
+            {
+                path: (w.shape[0], w.shape[1])
+                for w in weights
+                for path in w.owners
+                if len(w.shape) == 2
+            }
+        )
 
-    def pack(weight: torch.Tensor, tied: Tied) -> PackedMatrix:
-        is_hard = chosen and any(layer_of(name) in chosen.hard_layers for name in tied)
-        return stored.pack(weight, device, "huffman" if is_hard else resident)
+    def form_of(weight: Weight) -> str:
+        is_hard = chosen and any(layer_of(path) in chosen.hard_layers for path in weight.owners)
+        return "huffman" if is_hard else resident
 
-    convert_layers(model, pack, exact)
-    if chosen:
-        planning.set_choices(planning.linears_by_knob(model), chosen.batches)
+    sizes = {w.tensor(): _expected_bytes(w.shape, form_of(w)) for w in weights}
+    placement = Placement(model, device_map, max_memory, sizes)
+    sharding = parallel.Sharding(model, weights) if is_parallel else None
+    del sizes
+    for weight in weights:
+        shard = sharding.shards.get((weight.path, weight.name)) if sharding else None
+        packed = _pack_shard(weight, shard, placement.device_of(weight.path), form_of(weight))
+        weight.install(packed, exact)
     stored.materialize(model)
-    nn.Module.to(model, device)  # transformers' own `to` refuses some quantized models.
+    connect_layers(model)
+    if sharding:
+        sharding.connect(model)
+    placement.apply(model)
+    if chosen:
+        planning.check_hardware(chosen, model.device)
+        planning.set_choices(planning.linears_by_knob(model), chosen.batches)
     report_dense(model, str(source.folder), least_share=0.1)
     model.name_or_path = model.config.name_or_path = os.fspath(bundle)
     return (model, info) if wants_info else model
+
+
+def _expected_bytes(shape: tuple[int, ...], resident: str) -> int:
+    *experts, rows, columns = shape
+    weights = math.prod(experts) * padded(rows, 16) * padded(columns, 64)
+    return int(weights * EXPECTED_BITS[resident] / 8) + (16 << 10)
+
+
+def _pack_shard(
+    weight: Weight, shard: parallel.Shard | None, device: torch.device, resident: str
+) -> Packed:
+    tensor, experts = weight.tensor(), None
+    if shard and tensor.ndim == 3:
+        experts = slice(shard.start, shard.start + shard.size)
+    elif shard:
+        tensor = tensor.narrow(*shard)
+    return pack(tensor, device, resident, weight.halves, experts)
 
 
 def quieten_transformers() -> None:
@@ -74,24 +118,10 @@ def quieten_transformers() -> None:
     transformers.logging.disable_progress_bar()
 
 
-def one_device(device_map: Any) -> torch.device:
-    """transformers would move each matrix as a dense one, so the model is placed afterwards."""
-    if isinstance(device_map, dict) and len(set(device_map.values())) == 1:
-        device_map = next(iter(device_map.values()))
-    if device_map == "auto":
-        device_map = "cuda" if torch.cuda.is_available() else "cpu"
-    if isinstance(device_map, int):
-        device_map = f"cuda:{device_map}"
-    try:
-        device = torch.device(device_map or "cpu")
-    except (TypeError, RuntimeError):
-        raise UnweightError(f"device_map must name one device, not {device_map!r:.80}") from None
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise UnweightError(f"{device}: torch finds no GPU; `unweight doctor` says more")
-    return device
-
-
-def _load(folder: Path, state_dict: dict[str, torch.Tensor], kwargs: dict[str, Any]) -> Any:
+def load_dense(
+    folder: Path, state_dict: dict[str, torch.Tensor] | None, kwargs: dict[str, Any]
+) -> Any:
+    """The model and its loading information. With no `state_dict`, `folder` has the weights."""
     import transformers
 
     config, trusts_code = kwargs.pop("config", None), kwargs.get("trust_remote_code")
@@ -115,7 +145,11 @@ def _load(folder: Path, state_dict: dict[str, torch.Tensor], kwargs: dict[str, A
     if model_class.can_generate() and kwargs.get("generation_config") is None:
         kwargs["generation_config"] = _read_generation_config(folder, config)
     return model_class.from_pretrained(
-        None, config=config, state_dict=state_dict, output_loading_info=True, **kwargs
+        folder if state_dict is None else None,
+        config=config,
+        state_dict=state_dict,
+        output_loading_info=True,
+        **kwargs,
     )
 
 

@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from unweight.bundle.header import Tensor as TensorEntry
 from unweight.bundle.manifest import StoredFile
+from unweight.bundle.payloads import StoredMatrix, stored_matrices
 from unweight.bundle.reader import Bundle
+from unweight.codec.layout import Layout
 from unweight.errors import UnweightError
 from unweight.torch.lazy import LazyTensor
-from unweight.torch.matrix import PackedMatrix
 
 _DTYPES = {
     "BF16": torch.bfloat16,
@@ -36,10 +37,12 @@ class StoredTensor:
     size: int = 0  # An empty tensor has no blob.
     blob: int = 0
     start: int = 0
+    is_in_bundle = True
 
     @property
     def is_matrix(self) -> bool:
-        return self.entry.dtype == "BF16" and len(self.entry.shape) == 2 and self.size > 0
+        """Or a stack of them."""
+        return self.size > 0 and Layout.of(self.entry.dtype, self.entry.shape).columns > 0
 
     @property
     def _is_whole_blob(self) -> bool:
@@ -68,26 +71,18 @@ class StoredTensor:
     def lazy(self) -> LazyTensor:
         return LazyTensor(self, self.entry.shape, torch.bfloat16, torch.device("cpu"))
 
-    def packed(self, device: torch.device, resident: str) -> PackedMatrix:
+    def matrices(self) -> list[StoredMatrix] | None:
+        """Its one matrix, or each of its experts, unless it shares chunks with something else."""
         if not self._is_whole_blob:
-            return PackedMatrix.from_dense(self()).place(device, resident)
-        rows, columns = self.entry.shape
-        to_keep = device.type == "cpu" and resident == "palette"
-        payload = self.bundle.read_payload(self.blob, self.entry.name, columns, to_keep)
-        return PackedMatrix(torch.from_numpy(payload), rows, columns).place(device, resident)
+            return None
+        rows, columns = self.entry.shape[-2:]
+        return stored_matrices(self.bundle, self.blob, self.entry.name, rows, columns)
 
 
 def stored_tensors(bundle: Bundle, file: StoredFile) -> dict[str, StoredTensor]:
     header = bundle.header(file)
     places = {s.tensor: (s.size, blob, start) for s, blob, start in bundle.place(file, header)}
     return {t.name: StoredTensor(bundle, t, *places.get(t, ())) for t in header.tensors}
-
-
-def pack(weight: Tensor, device: torch.device, resident: str) -> PackedMatrix:
-    """Straight from the bundle if the weight is still there, with no dense copy."""
-    if isinstance(weight, LazyTensor) and isinstance(weight.source, StoredTensor):
-        return weight.source.packed(device, resident)
-    return PackedMatrix.from_dense(weight).place(device, resident)
 
 
 def materialize(model: nn.Module) -> None:

@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import torch
 from torch import nn
 
+from unweight.codec.layout import padded
 from unweight.cuda.background import SLOTS
 from unweight.plans import AUTO, RESIDENT_FORMS, Choice, Knob, layer_of, projection_of
 from unweight.torch import backends
-from unweight.torch.matrix import PackedMatrix
+from unweight.torch.matrix import Packed
 from unweight.torch.modules import Linear
 from unweight.torch.planning import compressed_layers
 
@@ -25,24 +26,26 @@ class Footprint:
         self._backend = backends.backend_for(device)
         self._layers = compressed_layers(model)
         # A matrix that several layers share goes by the name of the first.
-        self._layer_of: dict[PackedMatrix, str] = {}
-        for name, layer in self._layers.items():
-            self._layer_of.setdefault(layer.packed, layer_of(name))
+        self.layer_of = {
+            m: layer_of(name.rpartition(".")[0])
+            for name, m in model.named_modules()
+            if isinstance(m, Packed)
+        }
         self._sizes = {
-            (p, form): backends.repack(p.payload, p.rows, p.columns, self._backend, form).nbytes
-            for p in self._layer_of
+            (packed, form): sum(payload.nbytes for payload in packed.repacked(self._backend, form))
+            for packed in self.layer_of
             for form in RESIDENT_FORMS
         }
         held = sum(t.nbytes for t in itertools.chain(model.parameters(), model.buffers()))
-        self._other_bytes = held - sum(packed.payload.nbytes for packed in self._layer_of)
+        self._other_bytes = held - sum(
+            t.nbytes for packed in self.layer_of for t in packed.payloads
+        )
 
-    def form_of(self, packed: PackedMatrix, hard: Collection[str]) -> str:
-        return "huffman" if self._layer_of[packed] in hard else "palette"
+    def form_of(self, packed: Packed, hard: Collection[str]) -> str:
+        return "huffman" if self.layer_of[packed] in hard else "palette"
 
     def weight_bytes(self, hard: Collection[str]) -> int:
-        return self._other_bytes + sum(
-            self._sizes[p, self.form_of(p, hard)] for p in self._layer_of
-        )
+        return self._other_bytes + sum(self._sizes[p, self.form_of(p, hard)] for p in self.layer_of)
 
     def scratch_bytes(
         self, hard: Collection[str], tokens: int, choices: Mapping[Knob, Choice]
@@ -61,13 +64,27 @@ class Footprint:
                 in_slots[layer_of(name)] = in_slots.get(layer_of(name), 0) + size
             else:
                 in_line = max(in_line, size)
+        if self._backend is not backends.cpu:  # A GPU transcodes a layer's experts all at once.
+            stacks = [
+                p for p in self.layer_of if len(p.shape) == 3 and self.form_of(p, hard) == "huffman"
+            ]
+            for name in {self.layer_of[p] for p in stacks}:
+                shapes = [
+                    (p.shape[0] * padded(p.rows, 256), p.columns)
+                    for p in stacks
+                    if self.layer_of[p] == name
+                ]
+                in_line = max(
+                    in_line,
+                    sum(self._backend.scratch_bytes(*s, "huffman", tokens, AUTO) for s in shapes),
+                )
         return in_line + min(SLOTS, len(in_slots)) * max(in_slots.values(), default=0)
 
     def mixes(self) -> Iterator[tuple[str, ...]]:
         """Sets of hard layers, from the one that should be fastest to the one that is slowest."""
-        layers = dict.fromkeys(self._layer_of.values())
+        layers = dict.fromkeys(self.layer_of.values())
         multiplied = {
-            self._layer_of[m.packed] for m in self._layers.values() if isinstance(m, Linear)
+            self.layer_of[m.packed] for m in self._layers.values() if isinstance(m, Linear)
         }
         in_stacks = {layer_of(name) for name in self._layers if layer_of(name) != name}
         # A look-up decodes next to nothing, and a head cannot be decoded in the background.

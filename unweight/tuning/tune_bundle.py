@@ -8,7 +8,8 @@ from unweight.bundle.output import staged_file
 from unweight.errors import UnweightError
 from unweight.plans import read_plan
 from unweight.torch import planning
-from unweight.torch.pretrained import from_pretrained, one_device, quieten_transformers
+from unweight.torch.placement import one_device
+from unweight.torch.pretrained import from_pretrained, quieten_transformers
 from unweight.tuning.tuner import DecodeTimer, tune
 
 

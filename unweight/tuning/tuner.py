@@ -142,6 +142,6 @@ def _fit(
             f"a memory budget of {budget_bytes:,} bytes is too small: the smallest that this model "
             f"can be on {device}, scratch included, is {min(sizes.values()):,}"
         )
-    for layer in planning.compressed_layers(model).values():
-        layer.packed.place(device, footprint.form_of(layer.packed, hard))
+    for packed in footprint.layer_of:
+        packed.place(device, footprint.form_of(packed, hard))
     return partial(memory, hard)

@@ -8,8 +8,9 @@ from torch import Tensor
 from unweight.errors import UnweightError
 from unweight.plans import Choice, Hardware
 from unweight.torch.backends import cpu, cuda
+from unweight.torch.backends.stacks import Stack
 
-__all__ = ["BACKENDS", "backend_for", "backend_of", "cpu", "move", "repack", "resident_of"]
+__all__ = ["BACKENDS", "backend_for", "backend_of", "cpu", "repack", "resident_of"]
 
 
 class Backend(Protocol):
@@ -35,6 +36,14 @@ class Backend(Protocol):
         choice: Choice,
     ) -> Tensor | None:
         """None if it is better to decode. `x` is not empty; `bias` is contiguous, of its type."""
+
+    def swiglu(self, matrices: list[tuple[Tensor, int, int]], x: Tensor) -> Tensor | None:
+        """`matrices` are gate, up and down. None if they must be run apart."""
+
+    def experts(
+        self, gate_up: Stack, down: Stack, x: Tensor, chosen: Tensor, weights: Tensor
+    ) -> Tensor | None:
+        """None if it is better to decode. A route to no expert adds nothing."""
 
     def choices(self, device: torch.device, resident: str, tokens: int) -> list[Choice]:
         """The fused ways to run a product that are worth timing, with the default first."""
@@ -82,12 +91,3 @@ def repack(payload: Tensor, rows: int, columns: int, target: Backend, resident: 
     if payload.dtype != cpu.PAYLOAD_DTYPES["palette"]:
         payload = cpu.pack(backend_of(payload).decode(payload, rows, columns).cpu())
     return target.repack(payload.cpu(), rows, columns, resident)
-
-
-def move(payload: Tensor, rows: int, columns: int, device: torch.device, resident: str) -> Tensor:
-    """The payload on `device`, in that device's layout."""
-    if device.type == "meta" or payload.is_meta:
-        return payload.to(device)
-    target = backend_for(device)
-    target.hardware(device)
-    return repack(payload, rows, columns, target, resident).to(device)

@@ -14,6 +14,7 @@ from unweight import _native
 from unweight.codec import palette
 from unweight.codec.layout import padded
 from unweight.plans import PIPELINES, Choice, Hardware
+from unweight.torch.backends.stacks import Stack
 
 PAYLOAD_DTYPES = {"palette": torch.uint8, "huffman": torch.int16}
 # The native code's numbers for its kernels. With zero it picks by the tokens.
@@ -83,10 +84,10 @@ def _matrix(payload: Tensor, rows: int, columns: int) -> tuple[int, int, int, in
 def decode(payload: Tensor, rows: int, columns: int) -> Tensor:
     out = torch.empty((rows, columns), dtype=torch.bfloat16, device="cpu")
     _native.prefer_huge_pages(out.data_ptr(), out.nbytes)
-    return _decode_rows(payload, rows, 0, out)
+    return decode_rows(payload, rows, 0, out)
 
 
-def _decode_rows(payload: Tensor, rows: int, first_row: int, out: Tensor) -> Tensor:
+def decode_rows(payload: Tensor, rows: int, first_row: int, out: Tensor) -> Tensor:
     count, columns = out.shape
     if count and columns:
         matrix, threads = _matrix(payload, rows, columns), torch.get_num_threads()
@@ -132,6 +133,43 @@ def multiply(
     return out
 
 
+def _is_native(x: Tensor, tokens: int) -> bool:
+    return x.dtype is torch.float32 or (x.dtype is torch.bfloat16 and not _torch_is_faster(tokens))
+
+
+def swiglu(matrices: list[tuple[Tensor, int, int]], x: Tensor) -> Tensor | None:
+    tokens, is_bf16 = x.numel() // x.shape[-1], x.dtype is torch.bfloat16
+    if not _is_native(x, tokens):
+        return None
+    x, out = x.contiguous(), x.new_empty((*x.shape[:-1], matrices[2][1]))
+    described = [_matrix(*matrix) for matrix in matrices]
+    _native.swiglu(
+        described, x.data_ptr(), tokens, is_bf16, out.data_ptr(), torch.get_num_threads()
+    )
+    return out
+
+
+def experts(
+    gate_up: Stack, down: Stack, x: Tensor, chosen: Tensor, weights: Tensor
+) -> Tensor | None:
+    if not _is_native(x, 1):
+        return None
+    x, chosen, weights = x.contiguous(), chosen.long().contiguous(), weights.float().contiguous()
+    out, tables = torch.empty_like(x), (gate_up.tensors[0].data_ptr(), down.tensors[0].data_ptr())
+    _native.experts(
+        (*tables, down.experts, down.rows, down.columns, down.is_huffman),
+        chosen.data_ptr(),
+        weights.data_ptr(),
+        chosen.shape[1],
+        x.data_ptr(),
+        len(x),
+        x.dtype is torch.bfloat16,
+        out.data_ptr(),
+        torch.get_num_threads(),
+    )
+    return out
+
+
 def _torch_is_faster(tokens: int) -> bool:
     return TORCH_HAS_BF16_KERNELS and tokens > MOST_FUSED_TOKENS_BESIDE_BF16_KERNELS
 
@@ -148,7 +186,7 @@ def _multiply_with_torch(payload: Tensor, rows: int, x: Tensor, bias: Tensor | N
     panel_rows = _torch_panel_rows(rows, columns, len(flat))
     scratch, out = x.new_empty((panel_rows, columns)), x.new_empty((len(flat), rows))
     for first in range(0, rows, panel_rows):
-        panel = _decode_rows(payload, rows, first, scratch[: rows - first])
+        panel = decode_rows(payload, rows, first, scratch[: rows - first])
         span = slice(first, first + panel_rows)
         out[:, span] = F.linear(flat, panel, None if bias is None else bias[span])
     return out.view(*x.shape[:-1], rows)

@@ -7,15 +7,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unweight.cuda import selection
+from unweight.codec.layout import padded
+from unweight.cuda import grouped, selection
 from unweight.cuda.background import Job
+from unweight.cuda.hopper import Hopper
 from unweight.cuda.launchers import Launcher
-from unweight.cuda.tiles import INPUT_ALIGNMENT, Product, TiledMatrix, pack_tiles
+from unweight.cuda.tiles import INPUT_ALIGNMENT, TILE_ROWS, Product, TiledMatrix, pack_tiles
+from unweight.cuda.variants import MOST_EXPERTS
 from unweight.errors import UnweightError
-from unweight.plans import KERNELS, Choice, Hardware
+from unweight.plans import AUTO, KERNELS, Choice, Hardware
 from unweight.torch.backends import lookahead
+from unweight.torch.backends.stacks import Stack
 
 PAYLOAD_DTYPES = {"palette": torch.int32, "huffman": torch.int64}
+CHUNK_ROUTES = 16384  # A long prompt is taken this much at a time, which bounds the scratch.
 _TILE_TOKENS = {kernel: int(kernel[1:]) for kernel in KERNELS if kernel[1:].isdigit()}
 
 # For each device and stream, outside a graph capture and inside: the capture and its counters.
@@ -95,13 +100,8 @@ def multiply(
     matrix, tile = _matrix(payload, rows, columns), lookahead.tile_for(choice, launcher)
     if matrix.input_stride != columns:
         x = F.pad(x, (0, matrix.input_stride - columns))
-    if not x.is_contiguous() or x.data_ptr() % (2 * INPUT_ALIGNMENT):
-        x = x.clone(memory_format=torch.contiguous_format)
-    out = x.new_empty((*x.shape[:-1], matrix.output_stride))
-    # The previous kernel may have just made this payload, by a copy, so its first product does not
-    # start early. A copy inherits the mark but not the address.
-    is_settled = vars(payload).get("used_at") == matrix.address and not matrix.is_huffman
-    vars(payload)["used_at"] = matrix.address
+    x, out = _aligned(x), x.new_empty((*x.shape[:-1], matrix.output_stride))
+    is_settled = _mark_used(payload) and not matrix.is_huffman
     uppers = lookahead.uppers(launcher, stream, payload, matrix, tile, tokens)
     if matrix.is_huffman:
         if uppers is None:
@@ -116,8 +116,110 @@ def multiply(
     return _trim(out, rows)
 
 
-def _trim(padded: Tensor, width: int) -> Tensor:
-    return padded if padded.shape[-1] == width else padded[..., :width].contiguous()
+def swiglu(matrices: list[tuple[Tensor, int, int]], x: Tensor) -> Tensor | None:
+    (payload, inner, columns), (up_payload, *_), down = matrices
+    launcher, stream = launcher_and_stream(payload.device)
+    gate, up, tokens = _matrix(*matrices[0]), _matrix(*matrices[1]), x.numel() // columns
+    # Hard layers run apart, so that each matrix can be used as soon as it has been decoded.
+    if (
+        not _can_fuse(launcher, x, columns, inner)
+        or gate.is_huffman
+        or up.is_huffman
+        or tokens > launcher.most_fused_tokens
+    ):
+        return None
+    x, gated = _aligned(x), x.new_empty((*x.shape[:-1], inner))
+    lookahead.uppers(launcher, stream, payload, gate, "palette", tokens)
+    is_settled = _mark_used(payload) & _mark_used(up_payload)
+    product = Product(gate, x.data_ptr(), tokens, 0, gated.data_ptr(), is_settled, up=up)
+    launcher.multiply(product, stream, Workspace(launcher, payload, stream))
+    return multiply(*down, gated, None, AUTO)
+
+
+def experts(
+    gate_up: Stack, down: Stack, x: Tensor, chosen: Tensor, weights: Tensor
+) -> Tensor | None:
+    launcher, stream = launcher_and_stream(x.device)
+    if not _can_fuse(launcher, x, down.rows, down.columns) or down.experts > MOST_EXPERTS:
+        return None
+    assert isinstance(launcher, Hopper)
+    held, matrices = [], []
+    for stack in (gate_up, down):
+        for payload in stack.tensors:
+            matrix = _matrix(payload, stack.experts * padded(stack.rows, TILE_ROWS), stack.columns)
+            if matrix.is_huffman:
+                held.append(payload.new_empty(matrix.upper_bytes("palette"), dtype=torch.uint8))
+                launcher.huffman.decode(matrix, "palette", held[-1].data_ptr(), stream)
+                matrix = matrix._replace(decoded_uppers=held[-1].data_ptr())
+            matrices.append(matrix)
+    chunks = (t.split(max(1, CHUNK_ROUTES // chosen.shape[1])) for t in (x, chosen, weights))
+    sums = [
+        _run_experts(launcher, stream, matrices, down, *chunk)
+        for chunk in zip(*chunks, strict=True)
+    ]
+    return sums[0] if len(sums) == 1 else torch.cat(sums)
+
+
+def _run_experts(
+    launcher: Hopper,
+    stream: int,
+    matrices: list[TiledMatrix],
+    down: Stack,
+    x: Tensor,
+    chosen: Tensor,
+    weights: Tensor,
+) -> Tensor:
+    x, chosen, weights = _aligned(x), chosen.long().contiguous(), weights.float().contiguous()
+    routing = grouped.Routing(
+        chosen.data_ptr(), weights.data_ptr(), len(x), chosen.shape[1], down.experts
+    )
+    routes, hidden, inner, scratch = routing.routes, down.rows, down.columns, 0
+    if routing.tokens > 1:
+        words = x.new_empty(routing.scratch_bytes // 4, dtype=torch.int32)
+        grouped.sort_routes(launcher, routing, scratch := words.data_ptr(), stream)
+        x = x.index_select(0, words[-routes:])
+    # Nothing is written for a route that is dropped.
+    gated, out = x.new_zeros(routes * (inner + hidden)).split([routes * inner, routes * hidden])
+    for stacks, rows, source, target in (
+        (matrices[:2], inner, x, gated),
+        (matrices[2:], hidden, gated, out),
+    ):
+        workspace = Workspace(launcher, x, stream)
+        grouped.multiply(
+            launcher,
+            routing,
+            scratch,
+            tuple(stacks),
+            rows,
+            source.data_ptr(),
+            target.data_ptr(),
+            stream,
+            workspace,
+        )
+    return torch.sum(out.view(*chosen.shape, hidden), 1)
+
+
+def _can_fuse(launcher: Launcher, x: Tensor, hidden: int, inner: int) -> bool:
+    is_aligned = hidden % INPUT_ALIGNMENT == inner % INPUT_ALIGNMENT == 0
+    return isinstance(launcher, Hopper) and x.dtype is torch.bfloat16 and is_aligned
+
+
+def _aligned(x: Tensor) -> Tensor:
+    if x.is_contiguous() and x.data_ptr() % (2 * INPUT_ALIGNMENT) == 0:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _mark_used(payload: Tensor) -> bool:
+    """Whether it has been used before. If not, the previous kernel may have just made it."""
+    # A copy inherits the mark but not the address.
+    was_used = vars(payload).get("used_at") == payload.data_ptr()
+    vars(payload)["used_at"] = payload.data_ptr()
+    return was_used
+
+
+def _trim(rows: Tensor, width: int) -> Tensor:
+    return rows if rows.shape[-1] == width else rows[..., :width].contiguous()
 
 
 class Workspace:

@@ -1,0 +1,80 @@
+"""The gated and the grouped matmuls, through the torch layers that use them."""
+
+import copy
+
+import pytest
+import torch
+
+import unweight
+from unweight.cuda.grouped import Routing
+from unweight.torch import backends
+
+from tensors import ROUTINGS, Mlp, assert_same_bits, dense_experts, expected_of_experts, normal
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def hopper(place, monkeypatch):
+    place.launcher("hopper")
+    monkeypatch.setenv("UNWEIGHT_BACKEND", "hopper")
+
+
+def assert_near(actual, expected):
+    assert torch.all((actual.cpu() - expected).norm(dim=1) <= 0.012 * expected.norm(dim=1))
+
+
+def run_experts(dense, chosen, device, resident="palette"):
+    inputs = normal(len(chosen), dense.down_proj.shape[1]), chosen, normal(*chosen.shape).abs()
+    experts = unweight.compress_model(copy.deepcopy(dense), resident).to(device)
+    assert_near(experts(*(t.to(device) for t in inputs)), expected_of_experts(dense, *inputs))
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
+def test_grouped(hopper, place, torch_device, routing):
+    run_experts(dense_experts(6, 136, 72), ROUTINGS[routing], torch_device)
+    if place.stand_in:
+        sorting = ["route"] * (len(ROUTINGS[routing]) > 1)
+        assert [name for name, *_ in place.stand_in.launches] == [*sorting, "matmul", "matmul"]
+        assert not [c for c in place.stand_in.calls if c.startswith(("cuMemcpy", "cuCtxSync"))]
+
+
+@pytest.mark.parametrize(("tokens", "size"), [(9, 8), (40, 32), (131, 128)])
+def test_the_tile_follows_the_tokens_for_each_expert(hopper, torch_device, tokens, size):
+    chosen = torch.stack([torch.zeros(tokens), 1 + torch.arange(tokens) % 5], 1).long()
+    assert Routing(0, 0, tokens, 2, 6).group_size == size
+    run_experts(dense_experts(6, 64, 16), chosen, torch_device)
+
+
+def test_hard_experts_in_several_chunks(hopper, torch_device, monkeypatch):
+    monkeypatch.setattr(backends.cuda, "CHUNK_ROUTES", 4)
+    run_experts(dense_experts(6, 64, 16), ROUTINGS["some empty"], torch_device, "huffman")
+
+
+def test_other_cards_decode_the_experts(place, torch_device, monkeypatch):
+    monkeypatch.setenv("UNWEIGHT_BACKEND", "triton")
+    run_experts(dense_experts(6, 64, 16), ROUTINGS["some empty"], torch_device)
+
+
+def test_experts_there_and_back(torch_device, monkeypatch):
+    dense = dense_experts(3, 70, 20)
+    experts = unweight.compress_model(copy.deepcopy(dense)).to(torch_device)
+    monkeypatch.setitem(backends.BACKENDS, "cpu", backends.cpu)
+    assert not experts.cpu().packed_gate_up_proj.is_tall
+    assert_same_bits(experts.gate_up_proj, dense.gate_up_proj)
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_a_dense_network_takes_two_launches(hopper, place, torch_device, tokens):
+    dense, x = Mlp(200, 136), 3 * normal(tokens, 200)
+    fused = unweight.compress_model(copy.deepcopy(dense)).to(torch_device)
+    for _ in range(2):  # The second time, they start early.
+        assert_near(fused(x.to(torch_device)), dense.double()(x.double()))
+    if place.stand_in:
+        assert place.stand_in.launches == [
+            ("matmul", 7, early) for early in (False, False, True, True)
+        ]
