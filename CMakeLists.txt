@@ -12,6 +12,7 @@ find_package(Threads REQUIRED)
 # torch's thread pool at run time.
 nanobind_add_module(_native NOMINSIZE
   csrc/cpu/coded_layout.cpp
+  csrc/cpu/decoder.cpp
   csrc/cpu/feed_forward.cpp
   csrc/cpu/huffman_code.cpp
   csrc/cpu/isa_avx2.cpp

@@ -1,4 +1,5 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,6 +61,16 @@ def experts(
     is_bf16: bool,
     output: int,
     threads: int,
+    /,
+) -> None: ...
+def decoder(
+    layers: Sequence[Any],
+    sizes: tuple[int, int, int, int, int],
+    addresses: tuple[int, int, int, int],
+    shares_positions: bool,
+    hidden: int,
+    threads: int,
+    check: Callable[[int, int], None],
     /,
 ) -> None: ...
 def matrix_decode(

@@ -72,10 +72,11 @@ void run_swiglu(const SwiGlu& network, Values input, size_t tokens, Values outpu
   for (size_t first = 0; first < tokens; first += step) {
     const size_t count = std::min(step, tokens - first);
     Product in{network.gate, network.inner, count, input + first * columns, {gated.data()}};
-    in.up = network.up;
+    in.up = network.up, in.matmul = network.gated_matmul;
     kernels.multiply({in}, threads, kernels);
-    kernels.multiply({{network.down, rows, count, in.output, output + first * rows}}, threads,
-                     kernels);
+    kernels.multiply(
+        {{network.down, rows, count, in.output, output + first * rows, {}, network.down_matmul}},
+        threads, kernels);
   }
 }
 

@@ -8,6 +8,7 @@ namespace unweight {
 struct SwiGlu {
   Rows gate, up, down;
   size_t inner;  // The rows of gate and of up.
+  Matmul gated_matmul = Matmul::kByTokens, down_matmul = Matmul::kByTokens;
 };
 
 void run_swiglu(const SwiGlu& network, Values input, size_t tokens, Values output, size_t threads,

@@ -24,6 +24,7 @@ UNWEIGHT_INLINE void store(void* to, Vector vector) {
 #include "matmul_panels.h"
 #include "matmul_registers.h"
 
+#include "attention.h"
 #include "matmul.h"
 
 constexpr Kernels kKernels{kName,
@@ -33,4 +34,6 @@ constexpr Kernels kKernels{kName,
                            palette_codec::decode_rows,
                            coded_panels::encode,
                            coded_panels::transcode,
-                           matmul::multiply};
+                           matmul::multiply,
+                           dense_multiply,
+                           attention::attend};

@@ -6,6 +6,17 @@
 
 namespace unweight {
 
+// A head's size is a multiple of this.
+constexpr size_t kAttentionRows = 8;
+
+struct Attention {
+  float* queries;       // [batch][tokens][heads][head_size]. The results replace them.
+  Values keys, values;  // [batch][key_heads][capacity][head_size]
+  const bool* mask;     // [batch][tokens][past + tokens], or null for the causal one.
+  size_t batch, tokens, past, capacity, head_size, heads, key_heads;
+  float scale;
+};
+
 struct Kernels {
   const char* name;
   size_t (*huffman_encode)(const uint8_t* source, huffman::Header header, uint8_t* chunk);
@@ -17,6 +28,8 @@ struct Kernels {
                          uint8_t* panel);
   palette::Chunk (*panel_transcode)(const coded::Matrix& matrix, size_t panel, uint8_t* scratch);
   void (*multiply)(const std::vector<Product>& products, size_t threads, const Kernels& kernels);
+  void (*dense_multiply)(Values weights, size_t rows, size_t columns, const float* x, float* y);
+  void (*attend)(const Attention& attention, size_t threads);
 };
 
 // Writes rows of a palette::Matrix or a RowReader as dense BF16.

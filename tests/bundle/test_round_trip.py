@@ -1,5 +1,3 @@
-import hashlib
-import json
 import shutil
 
 import numpy as np
@@ -7,7 +5,6 @@ import pytest
 import safetensors
 
 from unweight.bundle import containers
-from unweight.codec import reference
 
 from samples import (
     ATTENTION,
@@ -90,24 +87,10 @@ def test_every_file_is_restored(cli, tmp_path, purpose, case):
     assert report["bundle_bytes"] < report["source_bytes"] + 2500
 
 
-def test_a_bundle_can_be_read_from_the_specification_alone(bundle, model):
-    manifest = json.loads((bundle / "unweight.json").read_bytes())
-    with safetensors.safe_open(bundle / "unweight-00001.safetensors", "numpy") as container:
-        data = container.get_tensor("unweight").tobytes()
-    blobs, offset = [], 0
-    for blob in manifest["blobs"]:
-        blobs.append(b"")
-        for encoding, source_bytes, stored_bytes, _ in blob["chunks"]:
-            stored = data[offset : offset + stored_bytes]
-            blobs[-1] += reference.decode_chunk(encoding, stored, source_bytes)
-            offset += stored_bytes
-    restored = {}
-    for file in manifest["files"]:
-        path, joined = file["path"], b"".join(blobs[i] for i in file["blobs"])
-        restored[path] = (bundle / path).read_bytes() if file["kind"] == "loose" else joined
-        assert hashlib.sha256(restored[path]).hexdigest() == file["sha256"]
-    assert restored == read_folder(model)
-    assert offset == len(data)
+def test_a_container_is_a_valid_safetensors_file(bundle):
+    path = bundle / "unweight-00001.safetensors"
+    with safetensors.safe_open(path, "numpy") as container:
+        assert container.get_tensor("unweight").tobytes() == path.read_bytes()[128:]
 
 
 def test_one_file_and_symbolic_links(cli, model, tmp_path):

@@ -38,9 +38,11 @@ def _combine(plain: type[nn.Module], ours: type[Adopted]) -> Any:
     if plain is getattr(ours, "_plain_class", None):
         return ours
     if (plain, ours) not in _combined:
+        # transformers looks a class up by its printed name.
+        names = {"__module__": plain.__module__, "__qualname__": plain.__qualname__}
         bases = (ours, plain) if ours._overrides else (plain, ours)
         _combined[plain, ours] = type(
-            plain.__name__, bases, {"_plain_class": plain, "_our_class": ours}
+            plain.__name__, bases, {"_plain_class": plain, "_our_class": ours, **names}
         )
     return _combined[plain, ours]
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from unweight.codec import palette
 from unweight.codec.layout import Layout
 from unweight.plans import check_resident, projection_of
+from unweight.torch.decoder import fuse_decoders
 from unweight.torch.experts import STACK_NAMES, Experts, halves_of, has_experts_interface
 from unweight.torch.lazy import LazyTensor
 from unweight.torch.matrix import Packed
@@ -87,6 +88,7 @@ def decompress_model(model: Model) -> Model:
 def connect_layers(model: nn.Module) -> None:
     """Bring up to date what spans several layers: fused kernels and background decoding."""
     fuse_swiglus(model)
+    fuse_decoders(model)
     hook_stacks(model)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,10 +21,19 @@ class PackedStack(Packed):
     them. On a GPU each half is one tall matrix, with every expert's rows padded to whole tiles.
     """
 
-    def __init__(self, shape: tuple[int, ...], payloads: list[Tensor], halves: int) -> None:
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        payloads: list[Tensor],
+        halves: int,
+        unchecked: dict[int, Callable[[], None]] | None = None,
+    ) -> None:
         self.experts, self.halves = shape[0], halves
         # For each expert that is mapped and that nothing has yet used: how to check it.
-        self.unchecked: dict[int, Callable[[], None]] = {}
+        self.unchecked = unchecked or {}
+        self.is_checked = np.array(
+            [e not in self.unchecked for e in range(self.experts)]
+        )  # The same, for native code.
         super().__init__(shape, payloads)
 
     @classmethod
@@ -47,11 +57,12 @@ class PackedStack(Packed):
         for expert in experts:
             if check := self.unchecked.get(expert):
                 check()
+                self.is_checked[expert] = True
                 self.unchecked.pop(expert, None)
 
     @property
     def is_tall(self) -> bool:
-        return self.get_buffer("payload").dtype not in cpu.PAYLOAD_DTYPES.values()
+        return self.payload.dtype not in cpu.PAYLOAD_DTYPES.values()
 
     @property
     def tall_rows(self) -> int:

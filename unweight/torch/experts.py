@@ -1,5 +1,6 @@
 """Compressed experts, for any module that has transformers' experts interface."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -62,14 +63,10 @@ class Experts(Compressed):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         stacks: dict[str, Any] = self.packed_weights()
         if self._may_fuse(hidden_states, top_k_index, top_k_weights):
-            gate_up, down = stacks["gate_up_proj"], stacks["down_proj"]
-            if gate_up.unchecked or down.unchecked:
-                routed = set(top_k_index.flatten().tolist())
-                gate_up.check(routed), down.check(routed)
-            backend = backend_of(gate_up.payload)
-            fused = backend.experts(
-                _describe(gate_up), _describe(down), hidden_states, top_k_index, top_k_weights
-            )
+            if any(stack.unchecked for stack in stacks.values()):
+                self.check(set(top_k_index.flatten().tolist()))
+            backend = backend_of(stacks["down_proj"].payload)
+            fused = backend.experts(*self.stacks(), hidden_states, top_k_index, top_k_weights)
             if fused is not None:
                 return fused
         # A route to another rank's expert has no weight, so any of ours will do for it.
@@ -79,6 +76,17 @@ class Experts(Compressed):
         dense = {name: stack(wanted) for name, stack in stacks.items()}
         output: Tensor = stand_in(self, **dense).forward(hidden_states, top_k_index, top_k_weights)
         return output
+
+    def _pair(self) -> tuple[Any, Any]:
+        return self._modules["packed_gate_up_proj"], self._modules["packed_down_proj"]
+
+    def stacks(self) -> tuple[Stack, Stack]:
+        gate_up, down = self._pair()
+        return _describe(gate_up), _describe(down)
+
+    def check(self, experts: Collection[int]) -> None:
+        for stack in self._pair():
+            stack.check(experts)
 
     def _may_fuse(self, x: Tensor, chosen: Tensor, weights: Tensor) -> bool:
         if self.exact or not self._can_fuse or not (may_fuse(x) and may_fuse(weights)):

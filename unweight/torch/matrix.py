@@ -19,6 +19,7 @@ class Packed(nn.Module):
     """
 
     prototype: Tensor
+    payload: Tensor  # The first.
 
     def __init__(self, shape: tuple[int, ...], payloads: list[Tensor]) -> None:
         super().__init__()
@@ -39,7 +40,7 @@ class Packed(nn.Module):
 
     @property
     def resident(self) -> str:
-        return backends.resident_of(self.get_buffer("payload"))
+        return backends.resident_of(self.payload)
 
     def repacked(self, backend: backends.Backend, resident: str) -> list[Tensor]:
         """The payloads in another layout, and then on the host; or else themselves."""
@@ -85,8 +86,6 @@ class Packed(nn.Module):
 
 
 class PackedMatrix(Packed):
-    payload: Tensor
-
     def __init__(self, payload: Tensor, rows: int, columns: int) -> None:
         super().__init__((rows, columns), [payload])
 

@@ -58,16 +58,14 @@ def _stack(
     experts: list[list[StoredMatrix]], shape: torch.Size, halves: int, to_keep: bool
 ) -> PackedStack:
     """An expert that can be mapped costs no memory, and is not checked, until it is first used."""
-    payloads, unchecked = [], {}
+    payloads, unchecked = [], dict[int, Callable[[], None]]()
     for number, matrices in enumerate(experts):
         is_mapped = to_keep and all(matrix.is_palette for matrix in matrices)
         arrays = [m.map_unchecked() if is_mapped else m.read(to_keep) for m in matrices]
         payloads += [torch.from_numpy(array) for array in arrays]
         if is_mapped:
             unchecked[number] = partial(_check, matrices, arrays)
-    stack = PackedStack((len(experts), *shape), payloads, halves)
-    stack.unchecked.update(unchecked)
-    return stack
+    return PackedStack((len(experts), *shape), payloads, halves, unchecked)
 
 
 def _check(matrices: list[StoredMatrix], arrays: list[Bytes]) -> None:

@@ -18,7 +18,7 @@ from unweight.torch.backends.stacks import Stack
 
 PAYLOAD_DTYPES = {"palette": torch.uint8, "huffman": torch.int16}
 # The native code's numbers for its kernels. With zero it picks by the tokens.
-_NATIVE_KERNELS = {"registers": 1, "panels": 2}
+NATIVE_KERNELS = {"registers": 1, "panels": 2}
 
 # With AVX-512 BF16 or AMX, torch multiplies a rebuilt panel faster than our FP32 kernels can.
 TORCH_HAS_BF16_KERNELS = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
@@ -63,7 +63,7 @@ def repack(payload: Tensor, rows: int, columns: int, resident: str) -> Tensor:
 def choices(device: torch.device, resident: str, tokens: int) -> list[Choice]:
     usual = "registers" if tokens <= _native.MOST_TOKENS_IN_REGISTERS else "panels"
     usual = "torch" if _torch_is_faster(tokens) else usual
-    kernels = [kernel for kernel in (*_NATIVE_KERNELS, "torch") if kernel != usual]
+    kernels = [kernel for kernel in (*NATIVE_KERNELS, "torch") if kernel != usual]
     return [Choice(PIPELINES[resident][0], kernel) for kernel in ("auto", *kernels)]
 
 
@@ -77,8 +77,13 @@ def scratch_bytes(rows: int, columns: int, resident: str, tokens: int, choice: C
     return size
 
 
-def _matrix(payload: Tensor, rows: int, columns: int) -> tuple[int, int, int, int, bool]:
+def describe(payload: Tensor, rows: int, columns: int) -> tuple[int, int, int, int, bool]:
     return payload.data_ptr(), payload.nbytes, rows, columns, payload.dtype is torch.int16
+
+
+def describe_experts(gate_up: Stack, down: Stack) -> tuple[int, int, int, int, int, bool]:
+    tables = gate_up.tensors[0].data_ptr(), down.tensors[0].data_ptr()
+    return *tables, down.experts, down.rows, down.columns, down.is_huffman
 
 
 def decode(payload: Tensor, rows: int, columns: int) -> Tensor:
@@ -90,7 +95,7 @@ def decode(payload: Tensor, rows: int, columns: int) -> Tensor:
 def decode_rows(payload: Tensor, rows: int, first_row: int, out: Tensor) -> Tensor:
     count, columns = out.shape
     if count and columns:
-        matrix, threads = _matrix(payload, rows, columns), torch.get_num_threads()
+        matrix, threads = describe(payload, rows, columns), torch.get_num_threads()
         _native.matrix_decode(matrix, first_row, first_row + count, out.data_ptr(), threads)
     return out
 
@@ -99,7 +104,7 @@ def gather(payload: Tensor, rows: int, columns: int, indices: Tensor) -> Tensor:
     indices = indices.long().contiguous()
     out = payload.new_empty((*indices.shape, columns), dtype=torch.bfloat16)
     _native.matrix_gather(
-        _matrix(payload, rows, columns), indices.data_ptr(), indices.numel(), out.data_ptr()
+        describe(payload, rows, columns), indices.data_ptr(), indices.numel(), out.data_ptr()
     )
     return out
 
@@ -115,13 +120,13 @@ def multiply(
     tokens, is_bf16 = x.numel() // columns, x.dtype is torch.bfloat16
     if not is_bf16 and x.dtype is not torch.float32:
         return None
-    kernel = _NATIVE_KERNELS.get(choice.kernel, 0)
+    kernel = NATIVE_KERNELS.get(choice.kernel, 0)
     if is_bf16 and not kernel and (choice.kernel == "torch" or _torch_is_faster(tokens)):
         return _multiply_with_torch(payload, rows, x, bias)
     x = x.contiguous()
     out = x.new_empty((*x.shape[:-1], rows))
     _native.matrix_multiply(
-        _matrix(payload, rows, columns),
+        describe(payload, rows, columns),
         x.data_ptr(),
         tokens,
         is_bf16,
@@ -133,16 +138,16 @@ def multiply(
     return out
 
 
-def _is_native(x: Tensor, tokens: int) -> bool:
+def is_native(x: Tensor, tokens: int) -> bool:
     return x.dtype is torch.float32 or (x.dtype is torch.bfloat16 and not _torch_is_faster(tokens))
 
 
 def swiglu(matrices: list[tuple[Tensor, int, int]], x: Tensor) -> Tensor | None:
     tokens, is_bf16 = x.numel() // x.shape[-1], x.dtype is torch.bfloat16
-    if not _is_native(x, tokens):
+    if not is_native(x, tokens):
         return None
     x, out = x.contiguous(), x.new_empty((*x.shape[:-1], matrices[2][1]))
-    described = [_matrix(*matrix) for matrix in matrices]
+    described = [describe(*matrix) for matrix in matrices]
     _native.swiglu(
         described, x.data_ptr(), tokens, is_bf16, out.data_ptr(), torch.get_num_threads()
     )
@@ -152,12 +157,12 @@ def swiglu(matrices: list[tuple[Tensor, int, int]], x: Tensor) -> Tensor | None:
 def experts(
     gate_up: Stack, down: Stack, x: Tensor, chosen: Tensor, weights: Tensor
 ) -> Tensor | None:
-    if not _is_native(x, 1):
+    if not is_native(x, 1):
         return None
     x, chosen, weights = x.contiguous(), chosen.long().contiguous(), weights.float().contiguous()
-    out, tables = torch.empty_like(x), (gate_up.tensors[0].data_ptr(), down.tensors[0].data_ptr())
+    out = torch.empty_like(x)
     _native.experts(
-        (*tables, down.experts, down.rows, down.columns, down.is_huffman),
+        describe_experts(gate_up, down),
         chosen.data_ptr(),
         weights.data_ptr(),
         chosen.shape[1],

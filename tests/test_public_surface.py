@@ -1,0 +1,82 @@
+"""Everything listed here is promised. A change may add to these lists, and nothing else."""
+
+import inspect
+
+import click
+
+import unweight
+from unweight.cli import main
+from unweight.serve.app import ChatServer
+
+SIGNATURES = {
+    "DeviceMatrix": "(weights, device=0)",
+    "DeviceMatrix.multiply": "(self, x, out, bias=None)",
+    "Linear.from_linear": "(linear, resident='palette', exact=False)",
+    "Linear.forward": "(self, input)",
+    "compress_model": "(model, resident='palette', exact=False)",
+    "decode": "(blob, out=None, threads=None)",
+    "decompress_model": "(model)",
+    "encode": "(array, threads=None)",
+    "from_pretrained": "(bundle, resident='palette', exact=False, plan=None, **kwargs)",
+    "iter_tensors": "(bundle, **options)",
+    "load_model": "(model, bundle, resident='palette', exact=False, plan=None, *, device=None, "
+    "strict=True, **options)",
+}
+LOADING = "--exact --resident --device --plan --revision"
+COMMANDS = {
+    "compress": "model -o --output --for --only --config --threads --revision --force --json",
+    "verify": "bundle model --min-reduction --logits --revision --json",
+    "decompress": "bundle -o --output --revision --force --json",
+    "inspect": "path --revision --json",
+    "generate": f"bundle prompt --max-new-tokens {LOADING} --json",
+    "serve": f"bundle --host --port {LOADING}",
+    "tune": "bundle --batch-sizes -o --output --memory-budget --device --revision --json",
+    "bench": "--shape --batch-sizes --threads --json",
+    "doctor": "--json",
+    "compile": "--arch -o --output --json",
+}
+
+
+def signature(name):
+    found = unweight
+    for part in name.split("."):
+        found = getattr(found, part)
+    parameters = inspect.signature(found).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
+def test_names_and_signatures():
+    assert set(unweight.__all__) == {
+        "UnweightError",
+        *(name.partition(".")[0] for name in SIGNATURES),
+    }
+    assert {name: signature(name) for name in SIGNATURES} == SIGNATURES
+    assert issubclass(unweight.UnweightError, Exception)
+
+
+def test_commands_and_flags():
+    found = {
+        name: " ".join(o for p in command.params for o in p.opts)
+        for name, command in main.commands.items()
+    }
+    assert found == COMMANDS
+    choices = {
+        p.opts[0]: list(p.type.choices)
+        for c in main.commands.values()
+        for p in c.params
+        if isinstance(p.type, click.Choice)
+    }
+    assert choices == {
+        "--for": ["distribution", "inference"],
+        "--only": ["mlp"],
+        "--resident": ["palette", "huffman"],
+    }
+
+
+def test_routes():
+    routes = {(*route.methods, route.path) for route in ChatServer(None, "").app.routes}
+    assert routes == {
+        ("GET", "/v1/models"),
+        ("GET", "/v1/models/{name:path}"),
+        ("POST", "/v1/chat/completions"),
+    }
