@@ -99,6 +99,10 @@ class Plan:
     batches: dict[int, dict[Knob, Choice]] = field(default_factory=dict)
     path: Path = field(default=Path("plan"), compare=False)
 
+    def resident_of(self, owners: Collection[str], default: str) -> str:
+        """The form of a weight, given the names of the modules that share it."""
+        return "huffman" if any(layer_of(name) in self.hard_layers for name in owners) else default
+
     def check_model(self, shapes: Mapping[str, Shape]) -> None:
         """A projection that the plan does not name runs with the defaults."""
         found = describe_shapes(shapes)

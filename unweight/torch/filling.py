@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from unweight.errors import UnweightError
-from unweight.plans import check_resident, layer_of, read_plan
+from unweight.plans import check_resident, read_plan
 from unweight.torch import planning
 from unweight.torch.convert import Model, Weight, connect_layers, obstacle, report_dense
 from unweight.torch.lazy import FrozenWeight
@@ -80,10 +80,10 @@ def load_model(
 
     values: list[Packed | Tensor] = []
     for (stored, slots), wanted in zip(groups, to_pack, strict=True):
-        is_hard = chosen and any(layer_of(slot.path) in chosen.hard_layers for slot in slots)
         if wanted:
-            form = "huffman" if is_hard else resident
-            values.append(pack(stored.lazy(), place(slots[0]), form, _weight(slots).halves))
+            weight = _weight(slots)
+            form = chosen.resident_of(weight.owners, resident) if chosen else resident
+            values.append(pack(stored.lazy(), place(slots[0]), form, weight.halves))
         elif isinstance(slots[0].current, FrozenWeight):
             raise UnweightError(
                 f"{source.folder}: {slots[0].key} cannot stay compressed; call `decompress_model` "

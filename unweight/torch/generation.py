@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from unweight.errors import UnweightError
-from unweight.torch.pretrained import from_pretrained, quieten_transformers
+from unweight.torch.dense_loading import quieten_transformers
+from unweight.torch.pretrained import from_pretrained
 
 # A longer prompt is fed in pieces of this many tokens, so its activations take bounded memory.
 PREFILL_TOKENS = 512

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unweight.errors import UnweightError
+from unweight.torch.dense_loading import load_dense, quieten_transformers
 from unweight.torch.generation import read_tokenizer
-from unweight.torch.pretrained import from_pretrained, load_dense, quieten_transformers
+from unweight.torch.pretrained import from_pretrained
 
 TEXT = (
     "A river carries more than water. Every spring, melting snow loosens sand and clay from the "

@@ -8,8 +8,9 @@ from unweight.bundle.output import staged_file
 from unweight.errors import UnweightError
 from unweight.plans import read_plan
 from unweight.torch import planning
+from unweight.torch.dense_loading import quieten_transformers
 from unweight.torch.placement import one_device
-from unweight.torch.pretrained import from_pretrained, quieten_transformers
+from unweight.torch.pretrained import from_pretrained
 from unweight.tuning.tuner import DecodeTimer, tune
 
 
