@@ -16,6 +16,7 @@ nanobind_add_module(_native NOMINSIZE
   csrc/cpu/feed_forward.cpp
   csrc/cpu/huffman_code.cpp
   csrc/cpu/isa_avx2.cpp
+  csrc/cpu/isa_avx512.cpp
   csrc/cpu/isa_neon.cpp
   csrc/cpu/isa_portable.cpp
   csrc/cpu/module.cpp

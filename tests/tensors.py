@@ -79,9 +79,10 @@ def dense_experts(count, hidden, inner, seed=0):
     return experts
 
 
-def expected_of_experts(dense, x, chosen, weights):
-    """In FP64, with every expert run on every token."""
+def expected_of_experts(dense, x, chosen, weights, between=torch.float64):
+    """In FP64, with every expert run on every token, and down's input rounded to `between`."""
     gate, up = torch.einsum("th,eih->tei", x.double(), dense.gate_up_proj.double()).chunk(2, -1)
-    outputs = torch.einsum("tei,ehi->teh", nn.functional.silu(gate) * up, dense.down_proj.double())
+    gated = (nn.functional.silu(gate) * up).to(between).double()
+    outputs = torch.einsum("tei,ehi->teh", gated, dense.down_proj.double())
     shares = (chosen[..., None] == torch.arange(dense.num_experts)) * weights.double()[..., None]
     return torch.einsum("tke,teh->th", shares, outputs)

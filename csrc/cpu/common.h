@@ -50,6 +50,12 @@ UNWEIGHT_INLINE void write_unaligned(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// The line may lie past the end of the array, where a pointer may not point.
+UNWEIGHT_INLINE void prefetch(const uint8_t* from, size_t ahead_bytes) {
+  __builtin_prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + ahead_bytes));
+}
+
 // Uninitialised memory that starts on a cache line.
 template <class T>
 class Scratch {

@@ -77,7 +77,8 @@ class Decoder {
     } else {
       const SwiGlu network{{&p[4].matrix},   {&p[5].matrix}, {&p[6].matrix},
                            p[4].matrix.rows, p[4].matmul,    p[6].matmul};
-      run_swiglu(network, {normed_.data()}, tokens_, {change_.data()}, step_.threads, kernels_);
+      run_swiglu(network, {normed_.data()}, tokens_, {change_.data()}, true, step_.threads,
+                 kernels_);
     }
     change_scale_ = layer.residual_scale;
   }
@@ -109,7 +110,9 @@ class Decoder {
   }
 
   Product product(const Projection& p, const Scratch<float>& in, const Scratch<float>& out) const {
-    return {{&p.matrix}, p.matrix.rows, tokens_, {in.data()}, {out.data()}, p.bias, p.matmul};
+    Product product{{&p.matrix}, p.matrix.rows, tokens_, {in.data()}, {out.data()}, p.bias};
+    product.matmul = p.matmul, product.may_round = true;
+    return product;
   }
 
   // Normalises and rotates the queries and keys, and appends the keys and values to the cache.
@@ -159,8 +162,8 @@ class Decoder {
       for (size_t rank = 0; rank < (router.normalises ? per_token : count); ++rank)
         total += odds(rank);
       for (size_t rank = 0; rank < per_token; ++rank) {
-        chosen[token * per_token + rank] = ranked[rank],
-                                   weights[token * per_token + rank] = odds(rank) / total;
+        chosen[token * per_token + rank] = ranked[rank];
+        weights[token * per_token + rank] = odds(rank) / total;
       }
     });
     for (const int64_t expert : chosen) {
@@ -168,7 +171,7 @@ class Decoder {
         step_.check(layer, expert);
     }
     run_experts(router.experts, {chosen.data(), {weights.data()}, per_token}, {normed_.data()},
-                tokens_, {change_.data()}, step_.threads, kernels_);
+                tokens_, {change_.data()}, true, step_.threads, kernels_);
   }
 
   const Step& step_;

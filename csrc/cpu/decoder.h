@@ -1,7 +1,7 @@
 // A whole stack of Llama-style layers in one call, so that a token costs little but its weights.
 //
 // A layer is: norm, q k v, rotary embedding, attention and o; then norm, and SwiGLU or routed
-// experts. Activations stay FP32 from the first layer to the last, and the cache is BF16.
+// experts. Activations are FP32, though a matmul may round its input, and the cache is BF16.
 #pragma once
 
 #include <functional>

@@ -10,7 +10,7 @@ constexpr size_t kChunkTokens = 256;
 constexpr size_t kChunkRoutes = 4096;
 
 void run_chunk(const Experts& experts, const Routes& routes, Values input, size_t tokens,
-               Values output, size_t threads, const Kernels& kernels) {
+               Values output, bool may_round, size_t threads, const Kernels& kernels) {
   // Count, scan and scatter. The routes that lead nowhere go last.
   const size_t count = tokens * routes.per_token, hidden = experts.hidden, inner = experts.inner;
   const auto expert_of = [&](size_t route) {
@@ -45,6 +45,7 @@ void run_chunk(const Experts& experts, const Routes& routes, Values input, size_
     Product& out = second.emplace_back(
         Product{open(experts.down[expert], inner), hidden, routed, between, {results.data()}});
     out.output_rows = &sorted[start], out.output_scales = scales.data();
+    in.may_round = out.may_round = may_round;
   }
   kernels.multiply(first, threads, kernels);
   kernels.multiply(second, threads, kernels);
@@ -63,8 +64,8 @@ void run_chunk(const Experts& experts, const Routes& routes, Values input, size_
 
 }  // namespace
 
-void run_swiglu(const SwiGlu& network, Values input, size_t tokens, Values output, size_t threads,
-                const Kernels& kernels) {
+void run_swiglu(const SwiGlu& network, Values input, size_t tokens, Values output, bool may_round,
+                size_t threads, const Kernels& kernels) {
   if (!tokens) return;
   const size_t step = ceil_div(tokens, ceil_div(tokens, kChunkTokens));
   const size_t columns = network.gate.matrix->columns, rows = network.down.matrix->rows;
@@ -73,20 +74,21 @@ void run_swiglu(const SwiGlu& network, Values input, size_t tokens, Values outpu
     const size_t count = std::min(step, tokens - first);
     Product in{network.gate, network.inner, count, input + first * columns, {gated.data()}};
     in.up = network.up, in.matmul = network.gated_matmul;
+    Product out{network.down, rows, count, in.output, output + first * rows};
+    out.matmul = network.down_matmul;
+    in.may_round = out.may_round = may_round;
     kernels.multiply({in}, threads, kernels);
-    kernels.multiply(
-        {{network.down, rows, count, in.output, output + first * rows, {}, network.down_matmul}},
-        threads, kernels);
+    kernels.multiply({out}, threads, kernels);
   }
 }
 
 void run_experts(const Experts& experts, const Routes& routes, Values input, size_t tokens,
-                 Values output, size_t threads, const Kernels& kernels) {
+                 Values output, bool may_round, size_t threads, const Kernels& kernels) {
   const size_t step = std::max<size_t>(1, kChunkRoutes / std::max<size_t>(1, routes.per_token));
   for (size_t first = 0; first < tokens; first += step) {
     const size_t route = first * routes.per_token, at = first * experts.hidden;
     run_chunk(experts, {routes.experts + route, routes.weights + route, routes.per_token},
-              input + at, std::min(step, tokens - first), output + at, threads, kernels);
+              input + at, std::min(step, tokens - first), output + at, may_round, threads, kernels);
   }
 }
 

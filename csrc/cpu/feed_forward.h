@@ -1,4 +1,6 @@
-// SwiGLU networks, dense and as routed experts. What lies between their two products stays FP32.
+// SwiGLU networks, dense and as routed experts. What lies between their two products is FP32.
+//
+// `may_round` is that of Product.
 #pragma once
 
 #include "kernels.h"
@@ -11,8 +13,8 @@ struct SwiGlu {
   Matmul gated_matmul = Matmul::kByTokens, down_matmul = Matmul::kByTokens;
 };
 
-void run_swiglu(const SwiGlu& network, Values input, size_t tokens, Values output, size_t threads,
-                const Kernels& kernels);
+void run_swiglu(const SwiGlu& network, Values input, size_t tokens, Values output, bool may_round,
+                size_t threads, const Kernels& kernels);
 
 // One matrix of an expert, as rows of a payload. The caller lays these out as an array of integers.
 struct ExpertMatrix {
@@ -35,6 +37,6 @@ struct Routes {
 
 // An expert that no route leads to is never read.
 void run_experts(const Experts& experts, const Routes& routes, Values input, size_t tokens,
-                 Values output, size_t threads, const Kernels& kernels);
+                 Values output, bool may_round, size_t threads, const Kernels& kernels);
 
 }  // namespace unweight

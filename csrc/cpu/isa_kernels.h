@@ -18,14 +18,29 @@ UNWEIGHT_INLINE void store(void* to, Vector vector) {
 #include "palette_codec.h"
 
 #include "coded_panels.h"
-#include "matmul_widen.h"
 #include "vector_math.h"
 
-#include "matmul_panels.h"
-#include "matmul_registers.h"
-
 #include "attention.h"
+
+// The matmul is compiled for one kind of operand: here, FP32.
+namespace widened {
+constexpr size_t kLaneColumns = 1;  // Weights or activations in each 32 bits.
+using TileFloats = Floats;          // The widest vector, for the tokens of a panel's tile.
+
+// One of the vectors that rebuilt weights make. A BF16 is the top half of its FP32, so it is exact.
+UNWEIGHT_INLINE Floats operand(WordPair words, size_t number) {
+  const auto pairs = DoubleWords(number < 2 ? words.first : words.second);
+  return Floats(number % 2 ? pairs & 0xFFFF0000 : pairs << 16);
+}
+
+UNWEIGHT_INLINE TileFloats repeat(const float* lane) { return broadcast(lane); }
+
+UNWEIGHT_INLINE Floats add_products(Floats a, Floats b, Floats sum) {
+  return multiply_add(a, b, sum);
+}
+
 #include "matmul.h"
+}  // namespace widened
 
 constexpr Kernels kKernels{kName,
                            huffman_encoder::encode,
@@ -34,6 +49,7 @@ constexpr Kernels kKernels{kName,
                            palette_codec::decode_rows,
                            coded_panels::encode,
                            coded_panels::transcode,
-                           matmul::multiply,
+                           widened::multiply,
+                           widened::kMostTokensInRegisters,
                            dense_multiply,
                            attention::attend};

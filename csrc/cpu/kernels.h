@@ -28,6 +28,7 @@ struct Kernels {
                          uint8_t* panel);
   palette::Chunk (*panel_transcode)(const coded::Matrix& matrix, size_t panel, uint8_t* scratch);
   void (*multiply)(const std::vector<Product>& products, size_t threads, const Kernels& kernels);
+  size_t most_bf16_tokens_in_registers;
   void (*dense_multiply)(Values weights, size_t rows, size_t columns, const float* x, float* y);
   void (*attend)(const Attention& attention, size_t threads);
 };
@@ -46,6 +47,7 @@ void decode_rows(Chunks&& chunks, const Kernels& kernels, size_t row, size_t end
 }
 
 // Null where the processor lacks the instructions.
+const Kernels* avx512_kernels();
 const Kernels* avx2_kernels();
 const Kernels* neon_kernels();
 const Kernels* portable_kernels();
@@ -53,7 +55,8 @@ const Kernels* portable_kernels();
 // Best first.
 inline std::vector<const Kernels*> available_kernels() {
   std::vector<const Kernels*> available;
-  for (const Kernels* kernels : {avx2_kernels(), neon_kernels(), portable_kernels()}) {
+  for (const Kernels* kernels :
+       {avx512_kernels(), avx2_kernels(), neon_kernels(), portable_kernels()}) {
     if (kernels) available.push_back(kernels);
   }
   return available;

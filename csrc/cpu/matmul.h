@@ -1,17 +1,22 @@
 // Shares products among threads, and finishes their sums.
-// Compiled once for each instruction set: see isa_kernels.h.
+// Compiled once for each instruction set and kind of operand: see isa_kernels.h.
 //
 // Products that are asked for together run in one parallel region, so the threads meet once for
 // q, k and v, or for all of a token's experts.
 
-namespace matmul {
+#include "matmul_operands.h"
+
+#include "matmul_panels.h"
+#include "matmul_registers.h"
 
 // Tokens taken at once, and activations laid out at once. Together they bound the scratch memory.
 constexpr size_t kPassTokens = 256;
 constexpr size_t kWaveFloats = 512 << 10;
-// A stream is slow to start, so each thread gets one task unless that would exceed the most.
+// A stream is slow to start and threads differ in speed, so tasks begin large and then shrink.
 constexpr size_t kLeastTaskBytes = 32 << 10;
 constexpr size_t kMostTaskBytes = 4 << 20;
+// Beyond this, panels are usually faster.
+constexpr size_t kMostTokensInRegisters = 12 * kLaneColumns;
 
 inline bool uses_panels(const Product& product) {
   if (product.matmul == Matmul::kByTokens) return product.tokens > kMostTokensInRegisters;
@@ -27,7 +32,8 @@ struct Task {
   size_t first_row, rows;
 };
 
-inline size_t rows_per_task(const Pass& pass, size_t wave_bytes, size_t threads) {
+inline size_t rows_per_task(const Pass& pass, size_t rows_left, size_t bytes_left,
+                            size_t wave_bytes, size_t threads) {
   const Product& product = *pass.product;
   const size_t unit = product.weights.matrix->row_unit();
   if (uses_panels(product)) {
@@ -38,10 +44,9 @@ inline size_t rows_per_task(const Pass& pass, size_t wave_bytes, size_t threads)
   }
   const size_t most_bytes =
       pass.tokens > in_registers::kGroupTokens ? in_registers::kCachedBytes : kMostTaskBytes;
-  const size_t task_bytes = std::max(
-      kLeastTaskBytes, ceil_div(wave_bytes, round_up(ceil_div(wave_bytes, most_bytes), threads)));
-  const size_t tasks = ceil_div(product.rows * row_bytes(product), task_bytes);
-  return round_up(ceil_div(product.rows, tasks), std::max(in_registers::kMostStreams, unit));
+  const size_t task_bytes = std::clamp(2 * bytes_left / (3 * threads), kLeastTaskBytes, most_bytes);
+  const size_t tasks = ceil_div(rows_left * row_bytes(product), task_bytes);
+  return round_up(ceil_div(rows_left, tasks), std::max(in_registers::kMostStreams, unit));
 }
 
 inline void run(const Task& task, const Kernels& kernels) {
@@ -86,8 +91,8 @@ inline bool share_activations(const Pass& a, const Pass& b) {
 
 inline size_t activation_floats(const Pass& pass) {
   const size_t tokens =
-      uses_panels(*pass.product) ? round_up(pass.tokens, kVectorFloats) : pass.tokens;
-  return tokens * pass.product->runs_per_row() * palette::kRunWeights;
+      uses_panels(*pass.product) ? round_up(pass.tokens, in_panels::kTileFloats) : pass.tokens;
+  return tokens * pass.product->runs_per_row() * kRunLanes;
 }
 
 inline void run_wave(Pass* begin, Pass* end, size_t floats, size_t threads,
@@ -113,10 +118,14 @@ inline void run_wave(Pass* begin, Pass* end, size_t floats, size_t threads,
                [&](size_t i, size_t) { in_panels::gather_tile(*tiles[i].first, tiles[i].second); });
 
   std::vector<Task> tasks;
+  size_t bytes_left = wave_bytes;
   for (const Pass* pass = begin; pass < end; ++pass) {
-    const size_t rows = pass->product->rows, step = rows_per_task(*pass, wave_bytes, threads);
-    for (size_t row = 0; row < rows; row += step)
-      tasks.push_back({pass, row, std::min(step, rows - row)});
+    for (size_t row = 0, left; (left = pass->product->rows - row);) {
+      const size_t rows =
+          std::min(left, rows_per_task(*pass, left, bytes_left, wave_bytes, threads));
+      tasks.push_back({pass, row, rows});
+      row += rows, bytes_left -= rows * row_bytes(*pass->product);
+    }
   }
   parallel_for(tasks.size(), threads, [&](size_t i, size_t) { run(tasks[i], kernels); });
 }
@@ -144,5 +153,3 @@ inline void multiply(const std::vector<Product>& products, size_t threads, const
     run_wave(begin, end, floats, threads, kernels);
   }
 }
-
-}  // namespace matmul

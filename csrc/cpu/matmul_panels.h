@@ -1,5 +1,5 @@
 // The matmul for many tokens: a cache-sized panel of weights is rebuilt once and serves them all.
-// Compiled once for each instruction set: see isa_kernels.h.
+// Part of matmul.h.
 //
 // Tokens lie across the lanes of a vector and each weight is broadcast, so the panel needs no
 // transposing, and each output is summed in one order whatever the blocking or the thread count.
@@ -9,10 +9,11 @@ using namespace palette_codec;
 
 // Twelve sums hide the latency of two multiply-add units and leave four of 16 registers free.
 constexpr size_t kTileSums = 12;
-constexpr size_t kTileTokens = 2 * kVectorFloats;
+constexpr size_t kTileFloats = sizeof(TileFloats) / sizeof(float);
+constexpr size_t kTileTokens = 2 * kTileFloats;
 // The activations of one tile over a panel's columns stay in L1 while its rows go by.
 constexpr size_t kPanelRuns = 4;
-constexpr size_t kPanelStride = kPanelRuns * kRunWeights + kCacheLineBytes / sizeof(float);
+constexpr size_t kPanelStride = kPanelRuns * kRunLanes + kCacheLineBytes / sizeof(float);
 // With few tokens the panel is short enough for L1. With many it is taller and lives in L2, since
 // each panel has to read all of the activations.
 constexpr size_t kShortPanelRows = 24, kTallPanelRows = kMostPanelRows;
@@ -28,19 +29,19 @@ inline size_t tile_tokens(const Pass& pass, size_t tile) {
   return std::min(kTileTokens, pass.tokens - tile * kTileTokens);
 }
 inline size_t tile_lanes(const Pass& pass, size_t tile) {
-  return round_up(tile_tokens(pass, tile), kVectorFloats);
+  return round_up(tile_tokens(pass, tile), kTileFloats);
 }
 inline float* tile_activations(const Pass& pass, size_t tile, size_t run) {
   const size_t runs_before =
       tile * kTileTokens * pass.product->runs_per_row() + run * tile_lanes(pass, tile);
-  return pass.activations + runs_before * kRunWeights;
+  return pass.activations + runs_before * kRunLanes;
 }
 
 inline void gather_tile(const Pass& pass, size_t tile) {
   const size_t tokens = tile_tokens(pass, tile), lanes = tile_lanes(pass, tile);
   for (size_t run = 0; run < pass.product->runs_per_row(); ++run) {
     float* const out = tile_activations(pass, tile, run);
-    if (tokens < lanes) std::fill_n(out, kRunWeights * lanes, 0.0f);
+    if (tokens < lanes) std::fill_n(out, kRunLanes * lanes, 0.0f);
     for (size_t t = 0; t < tokens; ++t)
       gather_activations(pass, tile * kTileTokens + t, run, out + t, lanes);
   }
@@ -55,8 +56,8 @@ inline void rebuild_panel(Cursor* cursors, size_t rows, size_t runs, float* pane
       prefetch_run(cursor.run(), kPanelRuns * kRunBytes);
       const Run run = next_run(cursor, lookup);
       UNWEIGHT_UNROLL
-      for (size_t v = 0; v < kRunWeights / kVectorFloats; ++v, out += kVectorFloats) {
-        store(out, widen(run.parts[v / kFloatVectorsPerPart], v % kFloatVectorsPerPart));
+      for (size_t v = 0; v < kRunOperands; ++v, out += kVectorFloats) {
+        store(out, run_operand(run, v));
       }
     }
     cursors[row] = cursor;
@@ -67,23 +68,23 @@ inline void rebuild_panel(Cursor* cursors, size_t rows, size_t runs, float* pane
 template <size_t kVectors>
 void multiply_tile(const float* panel, size_t rows, size_t columns, const float* activations,
                    float* sums) {
-  constexpr size_t kRows = kTileSums / kVectors, kLanes = kVectors * kVectorFloats;
+  constexpr size_t kRows = kTileSums / kVectors, kLanes = kVectors * kTileFloats;
   for (size_t row = 0; row < rows; row += kRows) {
     const float* const weights = panel + row * kPanelStride;
     float* const saved = sums + row * kLanes;
-    Floats tile[kTileSums];
+    TileFloats tile[kTileSums];
     UNWEIGHT_UNROLL
-    for (size_t i = 0; i < kTileSums; ++i) tile[i] = load<Floats>(saved + i * kVectorFloats);
+    for (size_t i = 0; i < kTileSums; ++i) tile[i] = load<TileFloats>(saved + i * kTileFloats);
     _Pragma("GCC unroll 2") for (size_t column = 0; column < columns; ++column) {
       UNWEIGHT_UNROLL
       for (size_t i = 0; i < kTileSums; ++i) {
-        tile[i] = multiply_add(
-            broadcast(weights + i / kVectors * kPanelStride + column),
-            load<Floats>(activations + column * kLanes + i % kVectors * kVectorFloats), tile[i]);
+        tile[i] = add_products(
+            repeat(weights + i / kVectors * kPanelStride + column),
+            load<TileFloats>(activations + column * kLanes + i % kVectors * kTileFloats), tile[i]);
       }
     }
     UNWEIGHT_UNROLL
-    for (size_t i = 0; i < kTileSums; ++i) store(saved + i * kVectorFloats, tile[i]);
+    for (size_t i = 0; i < kTileSums; ++i) store(saved + i * kTileFloats, tile[i]);
   }
 }
 
@@ -103,7 +104,7 @@ inline void multiply(const Pass& pass, RowReader& reader, size_t first_row, size
     for (size_t tile = 0; tile < tiles(pass); ++tile) {
       const auto kernel =
           tile_lanes(pass, tile) == kTileTokens ? multiply_tile<2> : multiply_tile<1>;
-      kernel(panel, rows, runs * kRunWeights, tile_activations(pass, tile, run),
+      kernel(panel, rows, runs * kRunLanes, tile_activations(pass, tile, run),
              sums + tile * tile_sums);
     }
   }

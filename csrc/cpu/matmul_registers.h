@@ -1,18 +1,20 @@
 // The matmul for a few tokens: weights are rebuilt in registers and used at once.
-// Compiled once for each instruction set: see isa_kernels.h.
+// Part of matmul.h.
 
 namespace in_registers {
 using namespace palette_codec;
 
 // The sums of four tokens fill the registers. Such groups take turns on weights that the first has
-// brought into L2. Beyond three, panels are usually faster.
+// brought into L2.
 constexpr size_t kGroupTokens = 4;
 constexpr size_t kCachedBytes = 192 << 10;
 
-// Several streams keep more reads in flight than one does. Eight measured slower than four.
+// Several streams keep more reads in flight than one does, and eight measured slower than four.
+// With two columns in a lane there is so little work for each byte that one stream is fastest.
 constexpr size_t kMostStreams = 4;
-// The hardware's own prefetcher stops at the end of each page.
-constexpr size_t kPrefetchBytes = 1024;
+constexpr size_t streams_for(size_t tokens) {
+  return tokens > 2 ? kMostStreams / 2 : kLaneColumns == 2 ? 1 : kMostStreams;
+}
 
 // Tokens are dealt evenly to as few groups as will do.
 inline size_t group_count(const Pass& pass) { return ceil_div(pass.tokens, kGroupTokens); }
@@ -20,13 +22,13 @@ inline size_t group_start(const Pass& pass, size_t group) {
   return pass.tokens * group / group_count(pass);
 }
 
-// As [group][run][token][widened column].
+// As [group][run][token][lane].
 inline void gather(const Pass& pass) {
   float* out = pass.activations;
   for (size_t group = 0; group < group_count(pass); ++group) {
     const size_t first = group_start(pass, group), end = group_start(pass, group + 1);
     for (size_t run = 0; run < pass.product->runs_per_row(); ++run) {
-      for (size_t token = first; token < end; ++token, out += kRunWeights)
+      for (size_t token = first; token < end; ++token, out += kRunLanes)
         gather_activations(pass, token, run, out, 1);
     }
   }
@@ -37,29 +39,30 @@ inline void gather(const Pass& pass) {
 template <size_t kTokens, size_t kStreams>
 void multiply_blocks(const float* activations, const Chunk& chunk, size_t first_row,
                      size_t block_rows, Sums out) {
-  // Eight sums hide the latency of a multiply-add, and one token's streams have only four.
-  constexpr size_t kSums = kTokens == 1 ? 2 : 1;
+  // The fewest tokens have too few sums to hide the latency of a multiply-add.
+  constexpr size_t kSums = kTokens <= kLaneColumns ? 2 : 1;
+  // The hardware's own prefetcher stops at the end of each page.
+  constexpr size_t kPrefetchBytes = kStreams == 1 ? 2304 : 1024;
   const Bytes lookup = load_lookup(chunk);
-  const float* const activations_end = activations + chunk.runs_per_row * kTokens * kRunWeights;
+  const float* const activations_end = activations + chunk.runs_per_row * kTokens * kRunLanes;
   Cursor cursors[kStreams];
   UNWEIGHT_UNROLL
   for (size_t s = 0; s < kStreams; ++s) cursors[s] = Cursor(chunk, first_row + s * block_rows);
 
   for (size_t row = 0; row < block_rows; ++row) {
     Floats sums[kStreams][kTokens][kSums] = {};
-    for (const float* x = activations; x < activations_end; x += kTokens * kRunWeights) {
+    for (const float* x = activations; x < activations_end; x += kTokens * kRunLanes) {
       UNWEIGHT_UNROLL
       for (size_t s = 0; s < kStreams; ++s) {
         prefetch_run(cursors[s].run(), kPrefetchBytes);
         const Run run = next_run(cursors[s], lookup);
         UNWEIGHT_UNROLL
-        for (size_t v = 0; v < kRunWeights / kVectorFloats; ++v) {
-          const Floats weights =
-              widen(run.parts[v / kFloatVectorsPerPart], v % kFloatVectorsPerPart);
+        for (size_t v = 0; v < kRunOperands; ++v) {
+          const Floats weights = run_operand(run, v);
           UNWEIGHT_UNROLL
           for (size_t t = 0; t < kTokens; ++t) {
             Floats& sum = sums[s][t][v % kSums];
-            sum = multiply_add(weights, load<Floats>(x + t * kRunWeights + v * kVectorFloats), sum);
+            sum = add_products(weights, load<Floats>(x + t * kRunLanes + v * kVectorFloats), sum);
           }
         }
       }
@@ -78,7 +81,7 @@ void multiply_blocks(const float* activations, const Chunk& chunk, size_t first_
 template <size_t kTokens>
 void multiply_group(const float* activations, const Chunk& chunk, size_t row, size_t rows,
                     Sums out) {
-  constexpr size_t kStreams = kTokens <= 2 ? kMostStreams : kMostStreams / 2;
+  constexpr size_t kStreams = streams_for(kTokens);
   multiply_blocks<kTokens, kStreams>(activations, chunk, row, rows / kStreams, out);
   if (const size_t left = rows % kStreams) {
     multiply_blocks<kTokens, 1>(activations, chunk, row + rows - left, left,
@@ -95,8 +98,8 @@ inline void multiply(const Pass& pass, RowReader& reader, size_t first_row, size
     for (size_t group = 0; group < group_count(pass); ++group) {
       const size_t token = group_start(pass, group);
       kByTokens[group_start(pass, group + 1) - token - 1](
-          pass.activations + token * chunk.runs_per_row * kRunWeights, chunk, first_row + done,
-          count, {out.data + token * out.stride + done, out.stride});
+          pass.activations + token * chunk.runs_per_row * kRunLanes, chunk, first_row + done, count,
+          {out.data + token * out.stride + done, out.stride});
     }
   }
 }

@@ -125,7 +125,7 @@ void swiglu(std::array<MatrixArgument, 3> matrices, uintptr_t input, size_t toke
     throw std::invalid_argument("gate, up and down do not fit one another");
   }
   run_swiglu({{&gate}, {&up}, {&down}, gate.rows}, {at(input), is_bf16}, tokens,
-             {at(output), is_bf16}, threads, kernels());
+             {at(output), is_bf16}, is_bf16, threads, kernels());
 }
 
 // The addresses of their two tables, their count, the hidden and inner sizes, and whether
@@ -145,7 +145,7 @@ Experts open_experts(const ExpertsArgument& experts) {
 void experts(ExpertsArgument experts, uintptr_t routes, uintptr_t weights, size_t per_token,
              uintptr_t input, size_t tokens, bool is_bf16, uintptr_t output, size_t threads) {
   run_experts(open_experts(experts), {at<int64_t>(routes), {at(weights)}, per_token},
-              {at(input), is_bf16}, tokens, {at(output), is_bf16}, threads, kernels());
+              {at(input), is_bf16}, tokens, {at(output), is_bf16}, is_bf16, threads, kernels());
 }
 
 // The fields of the structs of decoder.h, in their order. All that is not compressed is BF16.
@@ -270,7 +270,7 @@ NB_MODULE(_native, m) {
   m.def("palette_decode", palette_decode, "chunk"_a, "out"_a.noconvert(), no_gil);
 
   m.attr("MOST_PANEL_ROWS") = kMostPanelRows;
-  m.attr("MOST_TOKENS_IN_REGISTERS") = kMostTokensInRegisters;
+  m.def("most_tokens_in_registers", [] { return kernels().most_bf16_tokens_in_registers; });
   m.def("matrix_multiply", matrix_multiply, no_gil);
   m.def("swiglu", swiglu, no_gil);
   m.def("experts", experts, no_gil);
@@ -288,6 +288,8 @@ NB_MODULE(_native, m) {
         "out"_a.noconvert(), "threads"_a, no_gil);
   m.def(
       "read_memory",
-      [](Input bytes, size_t threads) { return read_memory(bytes.data(), bytes.size(), threads); },
+      [](Input bytes, size_t threads, size_t ahead_bytes) {
+        return read_memory(bytes.data(), bytes.size(), threads, ahead_bytes);
+      },
       no_gil);
 }

@@ -33,7 +33,6 @@ struct Values {
 
 // kByTokens picks whichever of the other two is usually faster.
 enum class Matmul { kByTokens, kRegisters, kPanels };
-constexpr size_t kMostTokensInRegisters = 12;
 constexpr size_t kMostPanelRows = 96;
 
 // A matrix from one of its rows on. An expert's gate and up may be two halves of one.
@@ -56,6 +55,8 @@ struct Product {
   const uint32_t* input_rows = nullptr;
   const uint32_t* output_rows = nullptr;
   const float* output_scales = nullptr;
+  // Whether an FP32 input stands for a BF16 one, and so may be rounded where that is faster.
+  bool may_round = false;
 
   size_t columns() const { return weights.matrix->columns; }
   size_t runs_per_row() const { return weights.matrix->runs_per_row; }

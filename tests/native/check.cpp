@@ -103,9 +103,15 @@ void check_products(const Kernels& kernels, size_t rows, size_t columns, bool is
     kernels.multiply({{{&open[0]}, rows, tokens, {x.data()}, {y.data()}}}, 2, kernels);
     Floats gated = gate.times(x);
     expect(is_near(y, gated), kernels, "product");
+    std::vector<uint16_t> narrow(x.size());
+    Floats rounded(x.size());
+    Values{narrow.data(), true}.write(x.size(), x.data());
+    Values{narrow.data(), true}.read(x.size(), rounded.data());
+    kernels.multiply({{{&open[0]}, rows, tokens, {narrow.data(), true}, {y.data()}}}, 2, kernels);
+    expect(is_near(y, gate.times(rounded)), kernels, "product of BF16");
     const Floats ups = up.times(x);
     for (size_t i = 0; i < ups.size(); ++i) gated[i] *= ups[i] / (1 + std::exp(-gated[i]));
-    run_swiglu({{&open[0]}, {&open[1]}, {&open[2]}, rows}, {x.data()}, tokens, {z.data()}, 2,
+    run_swiglu({{&open[0]}, {&open[1]}, {&open[2]}, rows}, {x.data()}, tokens, {z.data()}, false, 2,
                kernels);
     expect(is_near(z, down.times(gated)), kernels, "SwiGLU");
   }

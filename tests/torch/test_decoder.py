@@ -47,7 +47,7 @@ IDS = torch.randint(3, 200, (3, 45), generator=torch.Generator().manual_seed(0))
 
 @pytest.fixture(autouse=True)
 def no_grad(monkeypatch):
-    monkeypatch.setattr(cpu, "TORCH_HAS_BF16_KERNELS", False)
+    monkeypatch.setattr(cpu, "HAS_AMX", False)
     with torch.no_grad():
         yield
 

@@ -21,7 +21,7 @@ from tensors import assert_same_bits, dense_linear, normal
 
 @pytest.fixture(autouse=True)
 def our_own_kernels(monkeypatch):
-    monkeypatch.setattr(cpu, "TORCH_HAS_BF16_KERNELS", False)
+    monkeypatch.setattr(cpu, "HAS_AMX", False)
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def assert_near(layer, dense, x):
 def test_product_at_every_kernel_boundary(isa, resident, shape, dtype):
     dense = dense_linear(with_outliers(*shape), bias=shape[0] % 2)
     layer = unweight.Linear.from_linear(dense, resident)
-    for tokens in (1, 2, 3, 4, 5, 7, 12, 13, 16, 17, 25, 33, 257):
+    for tokens in (1, 2, 3, 4, 5, 7, 12, 13, 16, 17, 24, 25, 33, 49, 257):
         assert_near(layer, dense, normal(tokens, shape[1]).to(dtype))
 
 
@@ -69,7 +69,7 @@ def test_weight_decodes_every_bit_pattern(isa, resident):
     assert_same_bits(unweight.Linear.from_linear(dense, resident).weight, dense.weight)
 
 
-@pytest.mark.parametrize("tokens", [1, 20])
+@pytest.mark.parametrize("tokens", [1, 30])
 def test_infinity_and_nan_stay_in_their_rows(isa, tokens):
     bits = with_outliers(40, 70)
     bits[3, 69], bits[4, 0] = 0x7F80, 0xFFFF
@@ -79,9 +79,10 @@ def test_infinity_and_nan_stay_in_their_rows(isa, tokens):
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 9, 40])
-def test_output_does_not_depend_on_threads(isa, resident, tokens):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_output_does_not_depend_on_threads(isa, resident, tokens, dtype):
     layer = unweight.Linear.from_linear(dense_linear(with_outliers(1101, 1000)), resident)
-    x, threads = normal(tokens, 1000).float(), torch.get_num_threads()
+    x, threads = normal(tokens, 1000).to(dtype), torch.get_num_threads()
     expected = layer(x)
     try:
         for count in (1, 3):
@@ -97,8 +98,8 @@ def test_output_does_not_depend_on_threads(isa, resident, tokens):
             assert_same_bits(y, expected)
 
 
-def test_panels_for_processors_with_bf16_instructions(monkeypatch, resident):
-    monkeypatch.setattr(cpu, "TORCH_HAS_BF16_KERNELS", True)
+def test_panels_for_processors_with_amx(monkeypatch, resident):
+    monkeypatch.setattr(cpu, "HAS_AMX", True)
     monkeypatch.setattr(cpu, "PANEL_BYTES_PER_THREAD", 1 << 16)
     monkeypatch.delattr(_native, "matrix_multiply")
     dense = dense_linear(with_outliers(700, 1000), bias=True)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 # Without BF16 instructions torch's BF16 matmul takes seconds beyond this, and FP32 is its best.
 MOST_TOKENS_FOR_EMULATED_BF16 = 16
+HAS_BF16_INSTRUCTIONS = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 @torch.inference_mode()
@@ -51,7 +52,7 @@ def bench_linear(
     for tokens in batch_sizes:
         x = torch.randn(tokens, columns).bfloat16()
         inputs = {"unweight": x, "bf16": x, "fp32": x.float()}
-        if tokens > MOST_TOKENS_FOR_EMULATED_BF16 and not cpu.TORCH_HAS_BF16_KERNELS:
+        if tokens > MOST_TOKENS_FOR_EMULATED_BF16 and not HAS_BF16_INSTRUCTIONS:
             del inputs["bf16"]
         calls = max(1, count // tokens)
         rivals = {name: rival(name, given, calls) for name, given in inputs.items()}

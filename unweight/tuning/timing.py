@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 
@@ -26,4 +27,7 @@ def median_seconds(rivals: Mapping[str, Callable[[], object]], rounds: int) -> d
 def memory_reader(threads: int) -> Callable[[], object]:
     """A rival that reads COLD_BYTES and does nothing with them."""
     memory = np.ones(COLD_BYTES, np.uint8)
-    return lambda: _native.read_memory(memory, threads)
+    # Prefetching speeds some processors up and slows others down. A ceiling is the better way.
+    ways = {str(n): partial(_native.read_memory, memory, threads, n) for n in (0, 256, 1024)}
+    seconds = median_seconds(ways, 9)
+    return ways[min(ways, key=seconds.__getitem__)]

@@ -20,9 +20,9 @@ PAYLOAD_DTYPES = {"palette": torch.uint8, "huffman": torch.int16}
 # The native code's numbers for its kernels. With zero it picks by the tokens.
 NATIVE_KERNELS = {"registers": 1, "panels": 2}
 
-# With AVX-512 BF16 or AMX, torch multiplies a rebuilt panel faster than our FP32 kernels can.
-TORCH_HAS_BF16_KERNELS = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-MOST_FUSED_TOKENS_BESIDE_BF16_KERNELS = 8
+# AMX's peak is many times that of vectors, and only torch has kernels for it.
+HAS_AMX = bool(torch.cpu.get_capabilities().get("amx_bf16"))
+MOST_FUSED_TOKENS_BESIDE_AMX = 8
 PANEL_BYTES_PER_THREAD = 1 << 20
 
 
@@ -61,7 +61,7 @@ def repack(payload: Tensor, rows: int, columns: int, resident: str) -> Tensor:
 
 
 def choices(device: torch.device, resident: str, tokens: int) -> list[Choice]:
-    usual = "registers" if tokens <= _native.MOST_TOKENS_IN_REGISTERS else "panels"
+    usual = "registers" if tokens <= _native.most_tokens_in_registers() else "panels"
     usual = "torch" if _torch_is_faster(tokens) else usual
     kernels = [kernel for kernel in (*NATIVE_KERNELS, "torch") if kernel != usual]
     return [Choice(PIPELINES[resident][0], kernel) for kernel in ("auto", *kernels)]
@@ -176,7 +176,7 @@ def experts(
 
 
 def _torch_is_faster(tokens: int) -> bool:
-    return TORCH_HAS_BF16_KERNELS and tokens > MOST_FUSED_TOKENS_BESIDE_BF16_KERNELS
+    return HAS_AMX and tokens > MOST_FUSED_TOKENS_BESIDE_AMX
 
 
 def _torch_panel_rows(rows: int, columns: int, tokens: int) -> int:
