@@ -12,7 +12,7 @@ inline size_t encode(const uint8_t* weights, size_t rows, size_t columns, const 
                      uint8_t* out) {
   palette::Header shape{};
   shape.rows = rows, shape.columns = columns;
-  shape.table = palette::rank_table(weights, rows * columns);
+  shape.table = palette::rank_table(count_high_bytes(weights, rows * columns));
   const size_t runs = shape.verbatim_runs = shape.runs();
   const Scratch<uint8_t> chunk(shape.stored_bytes()), pairs(runs * kCodeBytes);
   palette_codec::encode(weights, shape, chunk.data());

@@ -13,6 +13,8 @@ UNWEIGHT_INLINE void store(void* to, Vector vector) {
   __builtin_memcpy(to, &vector, sizeof vector);
 }
 
+#include "vector_histogram.h"
+
 #include "huffman_decode.h"
 #include "huffman_encode.h"
 #include "palette_codec.h"
@@ -45,6 +47,7 @@ UNWEIGHT_INLINE Floats add_products(Floats a, Floats b, Floats sum) {
 constexpr Kernels kKernels{kName,
                            huffman_encoder::encode,
                            huffman_decoder::decode,
+                           count_high_bytes,
                            palette_codec::encode,
                            palette_codec::decode_rows,
                            coded_panels::encode,

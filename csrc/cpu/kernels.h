@@ -21,6 +21,7 @@ struct Kernels {
   const char* name;
   size_t (*huffman_encode)(const uint8_t* source, huffman::Header header, uint8_t* chunk);
   void (*huffman_decode)(const uint8_t* chunk, size_t chunk_bytes, uint8_t* out, size_t out_bytes);
+  Histogram (*count_high_bytes)(const uint8_t* weights, size_t count);
   size_t (*palette_encode)(const uint8_t* weights, palette::Header header, uint8_t* chunk);
   void (*palette_decode)(const palette::Chunk& chunk, size_t first_row, size_t end_row,
                          uint8_t* out);

@@ -42,7 +42,7 @@ void multiply_blocks(const float* activations, const Chunk& chunk, size_t first_
   // The fewest tokens have too few sums to hide the latency of a multiply-add.
   constexpr size_t kSums = kTokens <= kLaneColumns ? 2 : 1;
   // The hardware's own prefetcher stops at the end of each page.
-  constexpr size_t kPrefetchBytes = kStreams == 1 ? 2304 : 1024;
+  constexpr size_t kPrefetchBytes = kStreams == 1 ? 3072 : 1024;
   const Bytes lookup = load_lookup(chunk);
   const float* const activations_end = activations + chunk.runs_per_row * kTokens * kRunLanes;
   Cursor cursors[kStreams];

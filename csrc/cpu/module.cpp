@@ -68,7 +68,7 @@ size_t palette_encode(Input source, size_t columns, Output chunk) {
   palette::Header header = palette::make_header(rows, columns);
   require(rows * columns * sizeof(uint16_t) == source.size(), "does not hold whole rows");
   require(chunk.size() >= palette_size_range(rows, columns).second, "has no room to be written");
-  header.table = palette::choose_table(source.data(), rows * columns);
+  header.table = palette::choose_table(kernels().count_high_bytes(source.data(), rows * columns));
   return kernels().palette_encode(source.data(), header, chunk.data());
 }
 

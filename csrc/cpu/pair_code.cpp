@@ -15,7 +15,8 @@ PairCode::PairCode(const palette::Matrix& matrix, const Kernels& kernels, size_t
     const size_t end = std::min(matrix.rows, first + group_rows);
     const size_t weights = (end - first) * matrix.columns;
     decode_rows(matrix, kernels, first, end, group.data());
-    const palette::Table table = palette::rank_table(group.data(), weights);
+    const palette::Table table =
+        palette::rank_table(kernels.count_high_bytes(group.data(), weights));
     uint8_t index_of[256] = {};
     for (uint8_t i = 0; i < table.size(); ++i) {
       index_of[table[i]] = index_of[table[i] | palette::kSignBit] = i;

@@ -13,8 +13,7 @@ Header make_header(size_t rows, size_t columns) {
   return header;
 }
 
-Table rank_table(const uint8_t* weights, size_t count) {
-  const Histogram counts = histogram<2>(weights + 1, count);
+Table rank_table(const Histogram& counts) {
   std::array<uint8_t, kSignBit> ranked;
   std::iota(ranked.begin(), ranked.end(), 0);
   std::stable_sort(ranked.begin(), ranked.end(), [&](uint8_t a, uint8_t b) {
@@ -25,8 +24,8 @@ Table rank_table(const uint8_t* weights, size_t count) {
   return table;
 }
 
-Table choose_table(const uint8_t* weights, size_t count) {
-  Table table = rank_table(weights, count);
+Table choose_table(const Histogram& counts) {
+  Table table = rank_table(counts);
   std::sort(table.begin(), table.end());
   return table;
 }

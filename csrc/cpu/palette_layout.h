@@ -37,10 +37,10 @@ static_assert(sizeof(Header) == kCacheLineBytes);
 Header make_header(size_t rows, size_t columns);
 
 // The eight commonest high bytes, signs aside, from the commonest down.
-Table rank_table(const uint8_t* weights, size_t count);
+Table rank_table(const Histogram& high_bytes);
 
 // The same in ascending order, as stored chunks have them.
-Table choose_table(const uint8_t* weights, size_t count);
+Table choose_table(const Histogram& high_bytes);
 
 // A chunk whose parts all lie inside the bytes that it was opened on.
 struct Chunk {

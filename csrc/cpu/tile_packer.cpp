@@ -86,7 +86,8 @@ struct Packer {
     decode_rows(matrix, kernels, first_row, first_row + rows, reinterpret_cast<uint8_t*>(slab));
     // One Huffman code serves all slabs, so each has its commonest high byte first.
     const auto table =
-        code ? palette::rank_table(reinterpret_cast<uint8_t*>(slab), rows * columns)
+        code ? palette::rank_table(
+                   kernels.count_high_bytes(reinterpret_cast<uint8_t*>(slab), rows * columns))
              : read_unaligned<palette::Table>(matrix.chunk_of(first_row).high_byte_of_code);
     for (size_t row = tile::kSlabRows; row--;) {
       const size_t count = row < rows ? columns : 0;

@@ -83,7 +83,7 @@ def test_a_wrong_manifest_with_a_right_checksum(cli, bundle, edit, message):
 
 def test_compress_catches_a_faulty_encoder(cli, model, monkeypatch, tmp_path):
     monkeypatch.setattr(compress, "encode_chunk", lambda data, *rest: encode_chunk(~data, *rest))
-    assert "does not decode to its source's SHA-256" in cli.error("compress", model)
+    assert "did not read back as it was" in cli.error("compress", model)
     assert os.listdir(tmp_path) == ["model"]
 
 

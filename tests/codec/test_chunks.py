@@ -41,6 +41,7 @@ def assert_decodes(encoding, stored, source):
         np.zeros(20000, np.uint16),
         np.resize(np.array([0x3F80, 0x4000], np.uint16), 20000),
         fibonacci_exponents(),
+        np.sort(fibonacci_exponents()),  # The longest codes come one after another.
     ],
     ids=lambda bits: str(bits.size),
 )

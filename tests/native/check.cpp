@@ -45,7 +45,7 @@ struct Matrix {
 
   Buffer payload(const Kernels& kernels, bool is_huffman) const {
     palette::Header header = palette::make_header(rows, columns);
-    header.table = palette::choose_table(bytes.data(), rows * columns);
+    header.table = palette::choose_table(kernels.count_high_bytes(bytes.data(), rows * columns));
     header.verbatim_runs = header.runs();
     Buffer chunk(header.stored_bytes()), coded(coded::Shape(rows, columns).most_bytes());
     chunk.resize(kernels.palette_encode(bytes.data(), header, chunk.data()));
@@ -75,6 +75,10 @@ bool is_near(const Floats& a, const Floats& b) {
 }
 
 void check_codecs(const Kernels& kernels, const Matrix& matrix) {
+  const size_t count = matrix.values.size();
+  expect(palette::rank_table(kernels.count_high_bytes(matrix.bytes.data(), count)) ==
+             palette::rank_table(histogram<2>(&matrix.bytes[1], count)),
+         kernels, "ranks");
   const Buffer chunk = matrix.huffman_chunk(kernels);
   expect(chunk == matrix.huffman_chunk(*portable_kernels()), kernels, "Huffman bytes");
   Buffer out(matrix.bytes.size());

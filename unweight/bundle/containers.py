@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
+from unweight.bundle.files import write_through
 from unweight.bundle.manifest import Blob
 from unweight.bundle.roles import CONTAINER_NAME
 from unweight.codec.chunks import Chunk
@@ -39,10 +40,10 @@ class ContainerWriter:
             self._file, start = self._start_next(), HEADER_BYTES
         written = []
         for chunk, stored in encoded:
-            self._file.write(stored.data)
+            write_through(self._file, stored)
             written.append(chunk)
         chunks = tuple(written)
-        # Were two checksums to collide, reading the bundle back against SHA-256 would show it.
+        # Were two checksums to collide, reading the bundle back would show it.
         if chunks in self._known:
             self._file.truncate(self._file.seek(start))
         else:

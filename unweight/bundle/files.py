@@ -1,15 +1,28 @@
-"""A file that is read at offsets, from any thread, with errors that name it."""
+"""Reads files at offsets, from any thread and with errors that name them, and appends to them."""
 
+import ctypes
 import mmap
 import os
 import stat
 import weakref
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
 from unweight.codec.layout import Bytes
 from unweight.errors import UnweightError
+
+_WRITE_BACK_BYTES = 16 << 20
+_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # Only Linux has it.
+
+
+def write_through(file: BinaryIO, data: Bytes) -> None:
+    """Write, and now and then set the disk to work, so that the final sync has little left."""
+    file.write(data.data)
+    if _sync_file_range and file.tell() % _WRITE_BACK_BYTES < data.size:
+        whole_file, start_writing = ctypes.c_int64(0), 2
+        _sync_file_range(file.fileno(), whole_file, whole_file, start_writing)
 
 
 def fingerprint(status: os.stat_result) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from unweight.bundle import roles
 from unweight.bundle.checkpoint import is_bundle
+from unweight.bundle.files import write_through
 from unweight.bundle.manifest import read_manifest
 from unweight.codec.layout import Bytes
 from unweight.errors import UnweightError
@@ -178,4 +179,4 @@ def write_file(path: Path, parts: Iterable[Bytes]) -> None:
     # Exclusive, or two names that differ in case could overwrite each other unnoticed.
     with path.open("xb") as file:
         for part in parts:
-            file.write(part.data)
+            write_through(file, part)

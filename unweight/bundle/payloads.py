@@ -1,8 +1,9 @@
 """A bundle's BF16 matrices in palette form: mapped if they are stored so, and else recoded."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from unweight import _native
+from unweight._native import MAX_CHUNK_SOURCE_BYTES
 from unweight.bundle.files import InputFile
 from unweight.bundle.reader import Bundle, Piece
 from unweight.bundle.roles import MANIFEST_NAME
@@ -10,6 +11,9 @@ from unweight.codec import palette
 from unweight.codec.layout import Bytes, reserve
 from unweight.codec.workers import ordered_map
 from unweight.errors import CorruptBundle
+
+# Matrices that are read together share memory in groups of this much, so that it has huge pages.
+GROUP_SOURCE_BYTES = 32 << 20
 
 
 class StoredMatrix:
@@ -20,9 +24,12 @@ class StoredMatrix:
         self._sizes = [piece.chunk.source_bytes for piece in pieces]
         self.source_bytes = sum(self._sizes)
         self.is_palette = all(piece.chunk.encoding == "palette" for piece in pieces)
+        self._read_ahead: Bytes | None = None
 
     def read(self, to_keep: bool) -> Bytes:
         """One that is not `to_keep` is never mapped, as its pages would stay with the process."""
+        if self._read_ahead is not None:
+            return self._read_ahead
         if not self.is_palette:
             return palette.join_payload(self._recode(), self._sizes, self._columns)
         container, start, size = self._extent()
@@ -51,11 +58,18 @@ class StoredMatrix:
         first = self._pieces[0]
         return first.container, first.offset, sum(p.chunk.stored_bytes for p in self._pieces)
 
+    def _size_ranges(self) -> list[tuple[int, int]]:
+        return [palette.size_range(size, self._columns) for size in self._sizes]
+
+    def _recode_piece(self, piece: Piece, scratch: Bytes, out: Bytes) -> Bytes:
+        """`scratch` holds two chunks, and `out` may be its second half."""
+        dense = piece.decode(scratch[: piece.chunk.source_bytes], scratch[MAX_CHUNK_SOURCE_BYTES:])
+        return palette.encode_rows(dense, self._columns, out)
+
     def _recode(self) -> Iterator[Bytes]:
         """Each palette chunk is valid until the next is asked for, as its buffer is used again."""
-        limit, spare = _native.MAX_CHUNK_SOURCE_BYTES, self._bundle.spare_buffers
-        most_bytes = max(palette.size_range(size, self._columns)[1] for size in self._sizes)
-        buffer_bytes = limit + max(limit, most_bytes)
+        limit, spare = MAX_CHUNK_SOURCE_BYTES, self._bundle.spare_buffers
+        buffer_bytes = limit + max(limit, *(most for _, most in self._size_ranges()))
 
         def take_buffer() -> Bytes:
             return (
@@ -64,13 +78,38 @@ class StoredMatrix:
 
         def recode(job: tuple[Piece, Bytes]) -> tuple[Bytes, Bytes]:
             piece, buffer = job
-            dense = piece.decode(buffer[: piece.chunk.source_bytes], buffer[limit:])
-            return palette.encode_rows(dense, self._columns, buffer[limit:]), buffer
+            return self._recode_piece(piece, buffer, buffer[limit:]), buffer
 
         jobs = ((piece, take_buffer()) for piece in self._pieces)
         for chunk, buffer in ordered_map(recode, jobs, self._bundle.threads):
             yield chunk
             spare.append(buffer)
+
+
+def read_ahead(matrices: Iterable[StoredMatrix], threads: int | None) -> None:
+    """Do the reading of matrices that will all be kept. Alone, a small one cannot fill threads."""
+    groups: list[list[StoredMatrix]] = []
+    size = GROUP_SOURCE_BYTES
+    for matrix in sorted(matrices, key=lambda matrix: -matrix.source_bytes):
+        if size >= GROUP_SOURCE_BYTES:
+            groups.append([])
+            size = 0
+        groups[-1].append(matrix)
+        size += matrix.source_bytes
+    list(ordered_map(_read_group, groups, threads, most_ahead=len(groups)))
+
+
+def _read_group(group: list[StoredMatrix]) -> None:
+    room = palette.room_for([r for m in group if not m.is_palette for r in m._size_ranges()])
+    scratch = reserve(2 * MAX_CHUNK_SOURCE_BYTES)
+    for matrix in group:
+        if matrix.is_palette:
+            matrix._read_ahead = matrix.read(to_keep=True)
+            continue
+        end = 0
+        for piece in matrix._pieces:
+            end += matrix._recode_piece(piece, scratch, room[end:]).size
+        matrix._read_ahead, room = room[:end], room[end:]
 
 
 def stored_matrices(

@@ -20,7 +20,7 @@ from unweight.bundle.manifest import REDOWNLOAD, StoredFile, read_manifest
 from unweight.bundle.roles import CONTAINER_NAME, MANIFEST_NAME
 from unweight.codec.chunks import Chunk
 from unweight.codec.layout import Bytes, Layout
-from unweight.codec.workers import ordered_map
+from unweight.codec.workers import map_aside, ordered_map
 from unweight.errors import CorruptBundle, UnweightError
 
 
@@ -117,27 +117,30 @@ class Bundle:
 
     def stream(self, file: StoredFile) -> Iterator[Bytes]:
         """A source file's bytes in order. Raises at the end if their SHA-256 is wrong."""
+        digest = hashlib.sha256()
+
+        def hashed(part: Bytes) -> Bytes:
+            digest.update(part.data)
+            return part
+
+        yield from map_aside(hashed, self.stream_unhashed(file), self.threads)
+        if digest.hexdigest() != file.sha256:
+            culprit = f"{self.folder}: {file.path} does not decode to its source's SHA-256"
+            if file.kind == "loose":
+                culprit = f"{self.folder / file.path}: was changed or damaged"
+            raise CorruptBundle(f"{culprit}; {REDOWNLOAD}")
+
+    def stream_unhashed(self, file: StoredFile) -> Iterator[Bytes]:
         if file.kind == "loose":
             loose = self._open_sized(file.path, file.size)
-            parts: Iterator[Bytes] = (
-                loose.read(span.start, span.stop - span.start) for span in Layout().cut(file.size)
-            )
-            culprit = f"{loose.path}: was changed or damaged"
-        else:
-            labels = [file.path] * len(file.blobs)
-            if file.kind == "weights":
-                placed = self.place(file, self.header(file))
-                labels = [segment.label for segment, _, start in placed if start == 0]
-            blobs = zip(file.blobs, labels, strict=True)
-            pieces = (piece for blob, label in blobs for piece in self.pieces(blob, label))
-            parts = ordered_map(Piece.decode, pieces, self.threads)
-            culprit = f"{self.folder}: {file.path} does not decode to its source's SHA-256"
-        digest = hashlib.sha256()
-        for part in parts:
-            digest.update(part.data)
-            yield part
-        if digest.hexdigest() != file.sha256:
-            raise CorruptBundle(f"{culprit}; {REDOWNLOAD}")
+            return (loose.read(s.start, s.stop - s.start) for s in Layout().cut(file.size))
+        labels = [file.path] * len(file.blobs)
+        if file.kind == "weights":
+            placed = self.place(file, self.header(file))
+            labels = [segment.label for segment, _, start in placed if start == 0]
+        blobs = zip(file.blobs, labels, strict=True)
+        pieces = (piece for blob, label in blobs for piece in self.pieces(blob, label))
+        return ordered_map(Piece.decode, pieces, self.threads)
 
     def read_blob(self, blob: int, label: str) -> Bytes:
         out = np.empty(self.check_size(blob, label), np.uint8)

@@ -1,5 +1,6 @@
 """The `unweight` command. Commands parse, call and print, and import what is heavy when run."""
 
+import ctypes
 import os
 import sys
 
@@ -17,6 +18,16 @@ def main() -> None:
     """
     if not sys.stderr.isatty():  # The Hub's client would draw its bars into a log.
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if click.get_current_context().invoked_subcommand in ("compress", "verify", "decompress"):
+        _keep_freed_memory()
+
+
+def _keep_freed_memory() -> None:
+    """Otherwise glibc gives chunks' buffers back to the system, and faults them in again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt(trim_threshold, 64 << 20)
+        mallopt(mmap_threshold, 32 << 20)
 
 
 for command in (

@@ -107,19 +107,20 @@ def _terminate_cleanly() -> Iterator[None]:
 @contextmanager
 def progress_bars() -> Iterator["Progress"]:
     """Bars on stderr, if it is a terminal. They vanish when the work ends."""
+    if not sys.stderr.isatty():  # Importing rich would only cost time.
+        yield lambda label, total_bytes: lambda done_bytes: None
+        return
     from rich import progress
     from rich.console import Console
 
-    console = Console(stderr=True)
     bars = progress.Progress(
         progress.TextColumn("{task.description:<11}"),
         progress.BarColumn(),
         progress.DownloadColumn(),
         progress.TransferSpeedColumn(),
         progress.TimeRemainingColumn(),
-        console=console,
+        console=Console(stderr=True),
         transient=True,
-        disable=not console.is_terminal,
     )
 
     def start(label: str, total_bytes: int) -> "Advance":

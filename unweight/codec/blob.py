@@ -1,5 +1,6 @@
 """`encode` and `decode`: one BF16 array as a self-contained string of bytes."""
 
+import io
 import itertools
 import math
 import struct
@@ -9,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unweight._native import FormatError
+from unweight._native import FormatError, prefer_huge_pages
 from unweight.codec.chunks import Chunk, checksum, encode_chunk
-from unweight.codec.layout import CHUNK_BYTES, Layout, ceil_div
+from unweight.codec.layout import CHUNK_BYTES, Layout, aligned, ceil_div
 from unweight.codec.workers import ordered_map
 from unweight.errors import CorruptBundle, UnweightError
 
@@ -27,20 +28,26 @@ def encode(array: Any, threads: int | None = None) -> bytes:
     """Huffman-code a BF16 tensor, or a uint16 array of BF16 bit patterns, of any shape."""
     bits = _as_bits(array)
     source = bits.ravel().view(np.uint8)
-    encoded = list(
-        ordered_map(
-            lambda span: encode_chunk(source[span], _LAYOUT, ["huffman"]),
-            _LAYOUT.cut(source.size),
-            threads,
-        )
-    )
+    spans = list(_LAYOUT.cut(source.size))
     header = _PREFIX.pack(_MAGIC, _VERSION, bits.ndim) + struct.pack(f"<{bits.ndim}Q", *bits.shape)
-    header += b"".join(
-        _ENTRY.pack(_ENCODINGS.index(chunk.encoding), chunk.stored_bytes, chunk.checksum)
-        for chunk, _ in encoded
-    )
-    header += struct.pack("<Q", checksum(header))
-    return b"".join([header, *(stored.data for _, stored in encoded)])
+    end = len(header) + _ENTRY.size * len(spans) + 8
+    # BytesIO lends these bytes out to be written, and then gives them back without a copy. Their
+    # pages cost nothing until they are touched.
+    blob = io.BytesIO(bytes(end + aligned(source.size)))
+    room = np.frombuffer(blob.getbuffer(), np.uint8)
+    prefer_huge_pages(room.ctypes.data, room.size)
+    entries = []
+    for chunk, stored in ordered_map(
+        lambda span: encode_chunk(source[span], _LAYOUT, ["huffman"]), spans, threads
+    ):
+        room[end : end + stored.size] = stored
+        end += stored.size
+        entries.append(_ENTRY.pack(_ENCODINGS.index(chunk.encoding), stored.size, chunk.checksum))
+    del room
+    header += b"".join(entries)
+    blob.write(header + struct.pack("<Q", checksum(header)))
+    blob.truncate(end)
+    return blob.getvalue()
 
 
 def decode(

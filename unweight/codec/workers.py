@@ -24,13 +24,27 @@ def thread_count(threads: int | None) -> int:
 
 
 def ordered_map(
+    work: Callable[[Item], Result], items: Iterable[Item], threads: int | None, most_ahead: int = 0
+) -> Iterator[Result]:
+    """Like `map`, but on threads, and by default only a few items ahead of the consumer."""
+    count = thread_count(threads)
+    return map(work, items) if count == 1 else _on_pool(work, items, count, most_ahead or 2 * count)
+
+
+def map_aside(
     work: Callable[[Item], Result], items: Iterable[Item], threads: int | None
 ) -> Iterator[Result]:
-    """Like `map`, but on threads, and never more than a few items ahead of the consumer."""
-    count, rest = thread_count(threads), iter(items)
+    """For work that takes its items one by one, as hashing does: it gets one thread to itself."""
+    return map(work, items) if thread_count(threads) == 1 else _on_pool(work, items, 1, 4)
+
+
+def _on_pool(
+    work: Callable[[Item], Result], items: Iterable[Item], count: int, most_ahead: int
+) -> Iterator[Result]:
+    rest = iter(items)
     first_two = list(itertools.islice(rest, 2))
     items = itertools.chain(first_two, rest)
-    if count == 1 or len(first_two) < 2:  # Most tensors that are not matrices are one chunk.
+    if len(first_two) < 2:  # Most tensors that are not matrices are one chunk.
         yield from map(work, items)
         return
     pending: deque[Future[Result]] = deque()
@@ -38,7 +52,7 @@ def ordered_map(
     try:
         for item in items:
             pending.append(pool.submit(work, item))
-            if len(pending) > 2 * count:
+            if len(pending) > most_ahead:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -1,5 +1,6 @@
 """Fills a user's own module from a bundle."""
 
+import itertools
 import os
 from collections import defaultdict
 from pathlib import Path
@@ -15,7 +16,7 @@ from unweight.torch.convert import Model, Weight, connect_layers, obstacle, repo
 from unweight.torch.lazy import FrozenWeight
 from unweight.torch.matrix import Packed
 from unweight.torch.modules import Compressed
-from unweight.torch.packing import pack
+from unweight.torch.packing import pack, prepare
 from unweight.torch.sources import Source, reject_unknown
 from unweight.torch.stored import StoredTensor
 
@@ -78,12 +79,15 @@ def load_model(
         chosen.check_model({s.path: (s.current.shape[0], s.current.shape[1]) for s in packed})
         planning.check_hardware(chosen, place(groups[0][1][0]))
 
+    def packing_of(stored: StoredTensor, slots: list[_Slot]) -> tuple[Tensor, torch.device, str]:
+        form = chosen.resident_of([slot.path for slot in slots], resident) if chosen else resident
+        return stored.lazy(), place(slots[0]), form
+
+    prepare(packing_of(*group) for group in itertools.compress(groups, to_pack))
     values: list[Packed | Tensor] = []
     for (stored, slots), wanted in zip(groups, to_pack, strict=True):
         if wanted:
-            weight = _weight(slots)
-            form = chosen.resident_of(weight.owners, resident) if chosen else resident
-            values.append(pack(stored.lazy(), place(slots[0]), form, weight.halves))
+            values.append(pack(*packing_of(stored, slots), _weight(slots).halves))
         elif isinstance(slots[0].current, FrozenWeight):
             raise UnweightError(
                 f"{source.folder}: {slots[0].key} cannot stay compressed; call `decompress_model` "

@@ -1,12 +1,12 @@
 """Packs a weight: straight from its bundle if it is still there, with no dense copy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from unweight.bundle.payloads import StoredMatrix
+from unweight.bundle.payloads import StoredMatrix, read_ahead
 from unweight.codec.layout import Bytes
 from unweight.torch.expert_stack import PackedStack
 from unweight.torch.lazy import Joined, LazyTensor
@@ -22,8 +22,7 @@ def pack(
     experts: slice | None = None,
 ) -> Packed:
     """`experts` keeps only those of a stack."""
-    to_keep = device.type == "cpu" and resident == "palette"
-    found = _matrices(weight.source, weight.ndim) if isinstance(weight, LazyTensor) else None
+    to_keep, found = _runs_as_read(device, resident), _stored(weight)
     packed: Packed
     if found and weight.ndim == 2:
         packed = PackedMatrix(torch.from_numpy(found[0][0].read(to_keep)), *weight.shape)
@@ -38,10 +37,31 @@ def pack(
     return packed.place(device, resident)
 
 
+def prepare(weights: Iterable[tuple[Tensor, torch.device, str]]) -> None:
+    """Makes `pack` faster for these arguments, by reading together what it would read in turn."""
+    matrices = (
+        matrix
+        for weight, device, resident in weights
+        if _runs_as_read(device, resident)
+        for expert in _stored(weight) or ()
+        for matrix in expert
+        if weight.ndim == 2 or not matrix.is_palette  # Mapped experts stay cold.
+    )
+    read_ahead(dict.fromkeys(matrices), torch.get_num_threads())
+
+
+def _runs_as_read(device: torch.device, resident: str) -> bool:
+    return device.type == "cpu" and resident == "palette"
+
+
+def _stored(weight: Tensor) -> list[list[StoredMatrix]] | None:
+    return _matrices(weight.source, weight.ndim) if isinstance(weight, LazyTensor) else None
+
+
 def _matrices(source: Callable[[], Tensor], dimensions: int) -> list[list[StoredMatrix]] | None:
     """For each expert, its matrices from the top down. A plain matrix counts as one expert."""
     if isinstance(source, StoredTensor):
-        return [[matrix] for matrix in source.matrices() or ()]
+        return [[matrix] for matrix in source.matrices or ()]
     if not isinstance(source, Joined) or dimensions != 3:
         return None
     is_stack = source.func is torch.ops.aten.stack.default

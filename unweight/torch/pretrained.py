@@ -18,7 +18,7 @@ from unweight.torch import parallel, planning, require, stored
 from unweight.torch.convert import Weight, connect_layers, convertible_weights, report_dense
 from unweight.torch.dense_loading import load_dense
 from unweight.torch.matrix import Packed
-from unweight.torch.packing import pack
+from unweight.torch.packing import pack, prepare
 from unweight.torch.placement import Placement
 from unweight.torch.sources import Source
 
@@ -76,6 +76,8 @@ def from_pretrained(
     placement = Placement(model, device_map, max_memory, sizes)
     sharding = parallel.Sharding(model, weights) if is_parallel else None
     del sizes
+    if not sharding:
+        prepare((w.tensor(), placement.device_of(w.path), form_of(w)) for w in weights)
     for weight in weights:
         shard = sharding.shards.get((weight.path, weight.name)) if sharding else None
         packed = _pack_shard(weight, shard, placement.device_of(weight.path), form_of(weight))

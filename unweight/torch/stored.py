@@ -1,6 +1,7 @@
 """A bundle's tensors, as torch sees them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -71,6 +72,7 @@ class StoredTensor:
     def lazy(self) -> LazyTensor:
         return LazyTensor(self, self.entry.shape, torch.bfloat16, torch.device("cpu"))
 
+    @cached_property
     def matrices(self) -> list[StoredMatrix] | None:
         """Its one matrix, or each of its experts, unless it shares chunks with something else."""
         if not self._is_whole_blob:
