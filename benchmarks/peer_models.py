@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -33,18 +34,12 @@ class Torch:
             self._model(self._torch.tensor([tokens]), logits_to_keep=1)
 
     def decode(self, tokens: list[int]) -> float:
-        times = []
-
-        def clock(ids: Any, scores: Any) -> Any:
-            times.append(time.perf_counter())
-            return scores
-
-        lengths = {"min_new_tokens": 1 + NEW_TOKENS, "max_new_tokens": 1 + NEW_TOKENS}
-        ids = self._torch.tensor([tokens])
-        self._model.generate(
-            ids, attention_mask=ids >= 0, do_sample=False, logits_processor=[clock], **lengths
-        )
-        return times[-1] - times[0]
+        times: list[float] = []  # Of the prompt, and of each token.
+        clock = SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
+        ids, length = self._torch.tensor([tokens]), 1 + NEW_TOKENS
+        options = {"do_sample": False, "eos_token_id": None, "max_new_tokens": length}
+        self._model.generate(ids, attention_mask=ids >= 0, streamer=clock, **options)
+        return times[length] - times[1]
 
 
 class LlamaCpp:
