@@ -66,13 +66,17 @@ def table_line(row: Row) -> str:
     return f"| {' | '.join(map(str, cells))} |"
 
 
+def describe_processor() -> str:
+    return f"{processor_name()}, {_native.active_isa()}, {THREADS} threads"
+
+
 def describe_machine() -> str:
     zstd = re.search(r"v([\d.]+)", subprocess.check_output(["zstd", "--version"], text=True))
     versions = [
         *(f"{name} {version(name)}" for name in PACKAGES),
         f"zstd {zstd[1] if zstd else ''}",
     ]
-    return f"{processor_name()}, {_native.active_isa()}, {THREADS} threads. {', '.join(versions)}."
+    return f"{describe_processor()}. {', '.join(versions)}."
 
 
 def plot(rows: list[Row], path: Path) -> None:
@@ -83,13 +87,16 @@ def plot(rows: list[Row], path: Path) -> None:
     labels = [f"{row.work.replace('`', '')}, against {row.peer}" for row in rows]
     colours = ["#2a6f97" if row.ratio >= 1 else "#c8553d" for row in rows]
     axes.bar_label(
-        axes.barh(labels, [row.ratio for row in rows], color=colours), fmt="%.2fx", padding=3
+        axes.barh(labels, [row.ratio for row in rows], color=colours),
+        fmt="%.2fx",
+        padding=3,
+        bbox={"color": "white", "pad": 1},
     )
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
     axes.margins(x=0.12, y=0.01)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel(f"Unweight's speed over the peer's\n{processor_name()}, {THREADS} threads")
+    axes.set_xlabel(f"Unweight's speed over the peer's\n{describe_processor()}")
     figure.savefig(path, dpi=110)
 
 

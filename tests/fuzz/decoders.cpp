@@ -25,8 +25,11 @@ void multiply(const Kernels& kernels, const Resident& matrix) {
   constexpr size_t kTokens = 3;
   std::vector<float> x(kTokens * matrix.columns, 1), y(kTokens * matrix.rows);
   for (const Matmul matmul : {Matmul::kRegisters, Matmul::kPanels}) {
-    kernels.multiply({{{&matrix}, matrix.rows, kTokens, {x.data()}, {y.data()}, {}, matmul}}, 1,
-                     kernels);
+    for (const bool is_bf16 : {false, true}) {
+      kernels.multiply(
+          {{{&matrix}, matrix.rows, kTokens, {x.data(), is_bf16}, {y.data()}, {}, matmul}}, 1,
+          kernels);
+    }
   }
 }
 

@@ -18,12 +18,14 @@ def main() -> None:
     """
     if not sys.stderr.isatty():  # The Hub's client would draw its bars into a log.
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    if click.get_current_context().invoked_subcommand in ("compress", "verify", "decompress"):
-        _keep_freed_memory()
+    if click.get_current_context().invoked_subcommand in ("compress", "decompress"):
+        _tune_for_streaming()
 
 
-def _keep_freed_memory() -> None:
-    """Otherwise glibc gives chunks' buffers back to the system, and faults them in again."""
+def _tune_for_streaming() -> None:
+    # NumPy's BLAS, which is not used, would start threads that spin for a tenth of a second.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # glibc would give chunks' buffers back to the system, and fault them in again.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         trim_threshold, mmap_threshold = -1, -3
         mallopt(trim_threshold, 64 << 20)
