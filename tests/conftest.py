@@ -20,6 +20,12 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def our_own_kernels(monkeypatch):
+    """On any processor. The tests of the path for AMX turn it on."""
+    monkeypatch.setattr("unweight.torch.backends.cpu.HAS_AMX", False)
+
+
 @pytest.fixture(params=_native.available_isas())
 def isa(request):
     _native.use_isa(request.param)

@@ -201,7 +201,8 @@ def test_a_port_in_use(cli, folder, port):
 
 
 def test_a_long_prompt_is_fed_in_pieces(text_model, monkeypatch):
-    prompt, lengths = text_model.encode_prompt("Say 😀 and then the capital of France. " * 4), []
+    # Pieces round differently, so the answer must be one with no near tie.
+    prompt, lengths = text_model.encode_prompt("What is the capital of France? " * 4), []
     whole = text_model.generate(prompt, 4, lambda _: None)
     monkeypatch.setattr("unweight.torch.generation.PREFILL_TOKENS", 32)
     embedding = text_model.model.get_input_embeddings()

@@ -46,8 +46,7 @@ IDS = torch.randint(3, 200, (3, 45), generator=torch.Generator().manual_seed(0))
 
 
 @pytest.fixture(autouse=True)
-def no_grad(monkeypatch):
-    monkeypatch.setattr(cpu, "HAS_AMX", False)
+def no_grad():
     with torch.no_grad():
         yield
 
@@ -169,6 +168,15 @@ def test_it_steps_aside_for_whatever_it_would_bypass(change, calls):
         CHANGES[change](model)
     errors = fused(IDS, use_cache=False).logits - (expected := dense(IDS, use_cache=False).logits)
     assert errors.norm() < 0.03 * expected.norm() and not calls
+
+
+def test_with_amx_torch_takes_the_prompt_and_we_take_the_tokens(calls, monkeypatch):
+    monkeypatch.setattr(cpu, "HAS_AMX", True)
+    fused, dense = pair()
+    cache = cached(fused(IDS[:, :-1], use_cache=True))
+    assert not calls
+    assert_near(fused(IDS[:, -1:], **cache).logits, dense(IDS).logits[:, -1:])
+    assert calls
 
 
 def test_hidden_states_are_still_recorded(calls):

@@ -19,11 +19,6 @@ from samples import EVERY_BF16, with_every_pattern, with_outliers
 from tensors import assert_same_bits, dense_linear, normal
 
 
-@pytest.fixture(autouse=True)
-def our_own_kernels(monkeypatch):
-    monkeypatch.setattr(cpu, "HAS_AMX", False)
-
-
 @pytest.fixture
 def pair(resident):
     dense = dense_linear(with_outliers(70, 200), bias=True)
