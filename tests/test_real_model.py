@@ -40,12 +40,22 @@ def test_compress_verify_restore_and_generate(cli, real_model, purpose, tmp_path
             )
 
 
+@torch.no_grad()
+def test_fused_logits_are_nearer_to_fp32_than_those_of_bf16_are(real_model):
+    """Their distance from BF16's is mostly torch's own rounding, which varies by processor."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(real_model)
+    ids = transformers.AutoTokenizer.from_pretrained(real_model)(logits.TEXT, return_tensors="pt")
+    theirs, expected = model(**ids).logits, model.float()(**ids).logits
+    model = unweight.compress_model(transformers.AutoModelForCausalLM.from_pretrained(real_model))
+    assert (model(**ids).logits - expected).norm() < (theirs - expected).norm()
+
+
 def test_verify_logits(cli, real_model, monkeypatch):
     cli("compress", real_model, "--for", "inference", "-o", "bundle")
     cli("verify", "bundle", "--logits", status=2)
     monkeypatch.setattr(logits, "TEXT", logits.TEXT[:120])
     text = cli("verify", "bundle", real_model, "--logits").stdout
-    assert re.search(r"exact +100.0% +[\d.]+ +identical\nfused +[\d.]+% +[\d.]+ +0\.\d+", text)
+    assert re.search(r"exact +100.0% +[\d.]+ +identical\nfused +[\d.]+% +[\d.]+ +[\d.]+\n", text)
 
     monkeypatch.setattr(unweight.Linear, "choice_for", lambda *_: AUTO)  # It breaks exact mode.
     report = cli.json("verify", "bundle", real_model, "--logits", status=1)
