@@ -76,10 +76,13 @@ class Sharding:
         self, path: str, block: nn.Module, members: list[Weight], styles: dict[str, str]
     ) -> list[tuple[Weight, int]]:
         prefix = projection_of(f"{path}.")
+        # One plan serves a model's dense and sparse layers, so it may name parts that this lacks.
         planned = {
             name: style
             for name, style in styles.items()
-            if name.startswith(prefix) and not style.startswith("replicated")
+            if name.startswith(prefix)
+            and not style.startswith("replicated")
+            and hasattr(block, name.removeprefix(prefix).partition(".")[0])
         }
         dimensions = {"colwise": 0, "rowwise": 1}
         cuts = [
