@@ -108,7 +108,9 @@ def _terminate_cleanly() -> Iterator[None]:
 def progress_bars() -> Iterator["Progress"]:
     """Bars on stderr, if it is a terminal. They vanish when the work ends."""
     if not sys.stderr.isatty():  # Importing rich would only cost time.
-        yield lambda label, total_bytes: lambda done_bytes: None
+        from unweight.bundle.progress import silent
+
+        yield silent
         return
     from rich import progress
     from rich.console import Console
