@@ -12,6 +12,7 @@ from samples import gaussian, read_folder, safetensors_bytes, stepped, write_fol
 # It forks for each stop, so it runs in a process of its own, with no threads.
 SCRIPT = """
 import errno, itertools, json, os, shutil, signal, sys
+from unweight import system
 from unweight.bundle import compress, decompress, output, reports
 from unweight.cli import main
 import rich.progress
@@ -19,14 +20,15 @@ import rich.progress
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
 fault, swaps, command = json.loads(sys.argv[1])
 if not swaps:
-    output._exchange = lambda a, b: False
-for name in ("write_file", "_sync", "_exchange"):
-    def announced(*args, real=getattr(output, name)):
+    system.exchange = lambda a, b: False
+for name in ("write_file", "sync", "exchange"):
+    modules = (output, compress, decompress) if name == "write_file" else (system,)
+    def announced(*args, real=getattr(modules[0], name)):
         sys.audit("os.step")
         result = real(*args)
         sys.audit("os.step")
         return result
-    for module in (output, compress, decompress):
+    for module in modules:
         setattr(module, name, announced)
 
 for stop in itertools.count(1):

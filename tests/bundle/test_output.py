@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from unweight import system
 from unweight.bundle import output
 from unweight.errors import UnweightError
 
@@ -15,7 +16,7 @@ from samples import flip_bit, model_files, read_folder, write_folder
 @pytest.fixture(params=["exchange", "two renames"])
 def either_rename(request, monkeypatch):
     if request.param == "two renames":
-        monkeypatch.setattr(output, "_exchange", lambda a, b: False)
+        monkeypatch.setattr(system, "exchange", lambda a, b: False)
 
 
 def test_an_existing_output_needs_force(cli, bundle, model, tmp_path, either_rename):

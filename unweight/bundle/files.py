@@ -1,6 +1,5 @@
 """Reads files at offsets, from any thread and with errors that name them, and appends to them."""
 
-import ctypes
 import mmap
 import os
 import stat
@@ -10,20 +9,19 @@ from typing import BinaryIO, Protocol
 
 import numpy as np
 
+from unweight import system
 from unweight._native import prefer_huge_pages
 from unweight.codec.layout import Bytes
 from unweight.errors import UnweightError
 
 _WRITE_BACK_BYTES = 16 << 20
-_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # Only Linux has it.
 
 
 def write_through(file: BinaryIO, data: Bytes) -> None:
     """Write, and now and then set the disk to work, so that the final sync has little left."""
     file.write(data.data)
-    if _sync_file_range and file.tell() % _WRITE_BACK_BYTES < data.size:
-        whole_file, start_writing = ctypes.c_int64(0), 2
-        _sync_file_range(file.fileno(), whole_file, whole_file, start_writing)
+    if file.tell() % _WRITE_BACK_BYTES < data.size:
+        system.start_write_back(file.fileno())
 
 
 def fingerprint(status: os.stat_result) -> tuple[int, ...]:
@@ -31,7 +29,7 @@ def fingerprint(status: os.stat_result) -> tuple[int, ...]:
 
     Copying tools set the time of modification back, but none can set that of the change.
     """
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return status.st_ino, status.st_size, status.st_mtime_ns, system.changed_at_ns(status)
 
 
 class Readable(Protocol):
@@ -46,8 +44,7 @@ class InputFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            # Without O_NONBLOCK, opening a named pipe would wait for ever.
-            self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            self.descriptor = system.open_for_reading(path)
         except OSError as error:
             raise UnweightError(f"{path}: {error.strerror}") from None
         weakref.finalize(self, os.close, self.descriptor)
@@ -63,7 +60,7 @@ class InputFile:
         done = 0
         while done < size:
             try:
-                count = os.preadv(self.descriptor, [data[done:].data], offset + done)
+                count = system.read_at(self.descriptor, data[done:].data, offset + done)
             except OSError as error:
                 raise UnweightError(f"{self.path}: {error.strerror}") from None
             if count == 0:

@@ -1,11 +1,12 @@
 """What a checkpoint or a bundle may ask of us. Each limit is far above any real model's need."""
 
 import json
-import os
 import re
 from typing import Any
 
 import numpy as np
+
+from unweight.system import memory_bytes as memory_bytes
 
 MAX_HEADER_BYTES = 100_000_000  # The safetensors library's own limit. It holds for indexes too.
 MAX_MANIFEST_BYTES = 256 << 20  # Enough for about 5 TB of weights.
@@ -33,7 +34,3 @@ def parse_json(data: bytes, max_containers: int) -> Any:
     if steps.cumsum(dtype=np.int32).max(initial=0) > MAX_JSON_DEPTH:
         raise LimitExceeded(f"is nested more than {MAX_JSON_DEPTH} deep, the limit")
     return json.loads(data.decode())
-
-
-def memory_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

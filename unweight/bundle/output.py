@@ -1,14 +1,13 @@
 """Writes a folder or a file so that its name always holds the old contents or the new, whole."""
 
-import ctypes
-import fcntl
 import os
 import shutil
 import stat
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from unweight import system
 from unweight.bundle import roles
 from unweight.bundle.checkpoint import is_bundle
 from unweight.bundle.files import write_through
@@ -28,6 +27,10 @@ def staged_folder(
     or depend on, which `force` never replaces. `names` is read again after the block, so a name
     that the block removes from it is not replaced either.
     """
+    for name, fault in system.name_faults(names).items():
+        raise UnweightError(
+            f"{target}: cannot hold {name}, as {fault}; write it on Linux or in WSL"
+        )
     final, staging = _resolve(target)
     for source in sources:
         if _holds(final, source) or _holds(final, source.parent):
@@ -47,7 +50,7 @@ def staged_folder(
             _sync_tree(new)
             _check_replaceable(target, names, force)  # Hours may have passed.
             _move_into_place(new, old, final)
-            _sync(final.parent)
+            system.sync(final.parent)
         finally:
             _clear(new, old, final)
 
@@ -64,8 +67,8 @@ def staged_file(target: Path) -> Iterator[Path]:
             draft.unlink(missing_ok=True)
             draft.touch()
             yield draft
-            _sync(draft)
-            draft.replace(final)
+            system.sync(draft)
+            system.rename(draft, final)
         finally:
             draft.unlink(missing_ok=True)
 
@@ -114,36 +117,31 @@ def _parents(path: Path) -> Iterator[None]:
 
 @contextmanager
 def _locked(staging: Path, target: Path) -> Iterator[None]:
-    """The lock dies with its process, so what a killed run left is told from a live writer."""
-    busy = UnweightError(f"{target}: another process is writing it")
+    """Make the hidden folder, and refuse any other writer of `target` until the block ends."""
     path = staging / "lock"
     with suppress(FileExistsError):
         staging.mkdir()
     # What lies in it is deleted, so it must not be a link to a folder of someone else's.
-    if staging.is_symlink() or not staging.is_dir() or (path.exists() and not path.is_file()):
+    is_link = Path(os.path.realpath(staging)) != staging
+    if is_link or not staging.is_dir() or (path.exists() and not path.is_file()):
         raise UnweightError(f"{staging}: is in the way of writing {target}; remove it")
-    with path.open("a") as lock:
+    with ExitStack() as held:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            held.enter_context(system.locked(path))
         except BlockingIOError:
-            raise busy from None
-        except OSError:
-            pass  # Some network mounts have no locks.
-        # A writer that was just finishing may have removed the file that we then locked.
-        if not path.exists() or not os.path.samestat(path.stat(), os.fstat(lock.fileno())):
-            raise busy
+            raise UnweightError(f"{target}: another process is writing it") from None
         try:
             yield
         finally:
+            held.close()
             with suppress(OSError):
-                path.unlink()
                 staging.rmdir()
 
 
 def _clear(new: Path, old: Path, final: Path) -> None:
     """Remove what this run or a killed one left, first putting back an output moved aside."""
     if old.exists() and not final.exists():
-        old.rename(final)
+        system.rename(old, final)
     for leftover in (new, old):
         shutil.rmtree(leftover, ignore_errors=True)
 
@@ -194,35 +192,15 @@ def _removable_files(target: Path, folder: Path) -> Iterator[str]:
 
 def _move_into_place(new: Path, old: Path, final: Path) -> None:
     if final.exists():
-        if _exchange(new, final):
+        if system.exchange(new, final):
             return
-        final.rename(old)
-    new.rename(final)
-
-
-def _exchange(a: Path, b: Path) -> bool:
-    """Swap two folders in one step, if the system and the file system can."""
-    libc = ctypes.CDLL(None)
-    at_fdcwd, swap = -100, 2  # RENAME_EXCHANGE on Linux and RENAME_SWAP on macOS are both 2.
-    if hasattr(libc, "renameat2"):
-        return bool(libc.renameat2(at_fdcwd, bytes(a), at_fdcwd, bytes(b), swap) == 0)
-    return hasattr(libc, "renamex_np") and libc.renamex_np(bytes(a), bytes(b), swap) == 0
+        system.rename(final, old)
+    system.rename(new, final)
 
 
 def _sync_tree(folder: Path) -> None:
     for path in (*folder.rglob("*"), folder):
-        _sync(path)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError:
-        if not path.is_dir():  # Not every file system can sync a folder.
-            raise
-    finally:
-        os.close(descriptor)
+        system.sync(path)
 
 
 def write_file(path: Path, parts: Iterable[Bytes]) -> None:

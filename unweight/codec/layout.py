@@ -1,7 +1,6 @@
 """What the encoders need to know of a tensor, and where it is cut into chunks."""
 
 import math
-import mmap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unweight._native import MAX_CHUNK_SOURCE_BYTES
+from unweight.system import private_memory
 
 Bytes = NDArray[np.uint8]
 
@@ -84,7 +84,7 @@ def reserve(size: int) -> Bytes:
 
     The heap promises neither: what a worker thread frees there stays with the process.
     """
-    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
+    return np.frombuffer(private_memory(size), np.uint8)
 
 
 def ceil_div(count: int, unit: int) -> int:
