@@ -195,7 +195,7 @@ def name_faults(names: Iterable[str]) -> dict[str, str]:
     spellings: dict[str, PurePosixPath] = {}
     for name in sorted(names) if IS_WINDOWS else ():
         path = PurePosixPath(name)
-        for above in (*reversed(path.parents[:-1]), path):
+        for above in (path, *path.parents)[:-1]:
             if found := _NOT_IN_WINDOWS_NAMES.search(above.name):
                 faults[name] = f"Windows allows no '{found[0]}' in a name"
             elif above.name.endswith((".", " ")):
@@ -205,6 +205,27 @@ def name_faults(names: Iterable[str]) -> dict[str, str]:
             elif (first := spellings.setdefault(str(above).upper(), above)) != above:
                 faults[name] = f"Windows takes {above} for {first}"
     return faults
+
+
+def portable_path(path: str | Path) -> str:
+    """A path as a bundle records it: with forward slashes, and as /C:/models if it has a drive."""
+    text = Path(path).as_posix()
+    return f"/{text}" if Path(path).is_absolute() and not text.startswith("/") else text
+
+
+def local_path(recorded: str) -> Path | None:
+    """A `portable_path` of any system as this one writes it, or None if it can mean nothing here.
+
+    Nor is a network share followed, since Windows would log in to any host that a bundle names.
+    """
+    if not IS_WINDOWS:
+        return Path(recorded)
+    drive = re.match(r"/([A-Za-z]:/)", recorded)
+    rest = recorded[drive.end() if drive else 0 :]
+    parts = [part for part in rest.split("/") if part not in ("", ".", "..")]
+    if rest.startswith("/") or name_faults(["/".join(parts)]):
+        return None
+    return Path(drive[1] if drive else "", rest)
 
 
 def use_utf8_streams() -> None:
