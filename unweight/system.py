@@ -13,7 +13,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from unweight.errors import UnweightError
+
 IS_WINDOWS = sys.platform == "win32"
+RUNS_GPUS = not IS_WINDOWS
+END_OF_INPUT_KEYS = "Ctrl-Z" if IS_WINDOWS else "Ctrl-D"
 IN_USE = "is open in another program, as a loaded model is, or is protected; close it and try again"
 
 # A virus scanner opens each new file for a moment, and Windows renames nothing that is open.
@@ -226,6 +230,11 @@ def local_path(recorded: str) -> Path | None:
     if rest.startswith("/") or name_faults(["/".join(parts)]):
         return None
     return Path(drive[1] if drive else "", rest)
+
+
+def require_gpu_support() -> None:
+    if not RUNS_GPUS:
+        raise UnweightError("GPUs are not supported on Windows; use the CPU, or run this in WSL")
 
 
 def use_utf8_streams() -> None:
