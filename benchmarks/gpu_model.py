@@ -17,7 +17,7 @@ from torch import Tensor
 
 from unweight.cuda import selection
 from unweight.integrations.models import compress_model
-from unweight.integrations.transformers.graphs import replay_step
+from unweight.integrations.transformers.decoder.graphs import replay_step
 from unweight.tuning import graphs
 from unweight.tuning.timing import median_seconds
 from unweight.tuning.tuner import tune

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import unweight
-from unweight.integrations.transformers import logits
+from unweight.integrations.transformers.text import logits
 from unweight.plans import AUTO
 
 from samples import REAL_MODEL

@@ -13,7 +13,7 @@ import torch
 from click.testing import CliRunner
 
 from unweight.cli import main, talking
-from unweight.integrations.transformers.generation import TextModel
+from unweight.integrations.transformers.text.generation import TextModel
 
 from chat_models import save_chat_model
 

@@ -11,8 +11,8 @@ from torch._dynamo.backends.common import aot_autograd
 
 import unweight
 from unweight.cuda import selection
-from unweight.integrations.transformers import graphs
-from unweight.integrations.transformers.sequence import CachedSequence
+from unweight.integrations.transformers.decoder import graphs
+from unweight.integrations.transformers.text.sequence import CachedSequence
 from unweight.torch import backends
 from unweight.torch.fusion.qkv import with_fused_qkv
 

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from unweight.cuda import selection
 from unweight.torch import backends
 from unweight.torch.fusion import cuda_graph
-from unweight.torch.fusion.guard import PassiveMode
+from unweight.torch.internals import PassiveMode
 
 from ptx import Fault
 

@@ -24,8 +24,8 @@ from unweight.bundle import hub
 from unweight.bundle.checkpoint import open_checkpoint
 from unweight.bundle.compress import compress
 from unweight.bundle.presets import Preset
-from unweight.integrations.transformers import conversation
-from unweight.integrations.transformers.generation import load_text_model
+from unweight.integrations.transformers.text import conversation
+from unweight.integrations.transformers.text.generation import load_text_model
 from unweight.serve import admission
 from unweight.serve.app import ChatServer
 from unweight.serve.requests import MAX_BODY_BYTES

@@ -176,7 +176,7 @@ def verify(
             report,
         )
     if logits and source:
-        from unweight.integrations.transformers.logits import compare_logits
+        from unweight.integrations.transformers.text.logits import compare_logits
 
         report["logits"] = compare_logits(opened.folder, source.location.path, base)
         if not (exact := report["logits"]["exact"])["identical"]:

@@ -9,9 +9,9 @@ import click
 
 from unweight.cli import show
 from unweight.cli.console import plain
-from unweight.integrations.transformers.generation import TextModel, system_messages
-from unweight.integrations.transformers.prompts import BadPrompt, ContextFull
-from unweight.integrations.transformers.sampling import Sampling
+from unweight.integrations.transformers.text.generation import TextModel, system_messages
+from unweight.integrations.transformers.text.prompts import BadPrompt, ContextFull
+from unweight.integrations.transformers.text.sampling import Sampling
 
 _START_AGAIN = "Type /clear to start a new conversation."
 

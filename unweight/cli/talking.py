@@ -18,7 +18,7 @@ from unweight.errors import UnweightError
 
 if TYPE_CHECKING:
     from unweight.bundle.hub import Location
-    from unweight.integrations.transformers.generation import TextModel
+    from unweight.integrations.transformers.text.generation import TextModel
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ def _locate(bundle: str, revision: str | None) -> "Location":
 
 
 def _load(location: "Location", threads: int | None, **options: Any) -> "TextModel":
-    from unweight.integrations.transformers.generation import load_text_model
+    from unweight.integrations.transformers.text.generation import load_text_model
 
     _use_threads(threads)
     return load_text_model(location.path, **options)
@@ -143,7 +143,7 @@ def generate(
     """
     location = _locate(bundle, revision)
     prompt = _read_prompt() if prompt is None else prompt
-    from unweight.integrations.transformers.sampling import Sampling
+    from unweight.integrations.transformers.text.sampling import Sampling
 
     sampling = Sampling(*(options.pop(name) for name in ("temperature", "top_p", "seed")))
     model = _load(location, needs_chat=system is not None, **options)
@@ -182,7 +182,7 @@ def chat(
     with one_line_errors():
         location = _locate(bundle, revision)
         from unweight.cli.chat import Chat
-        from unweight.integrations.transformers.sampling import Sampling
+        from unweight.integrations.transformers.text.sampling import Sampling
 
         sampling = Sampling(*(options.pop(name) for name in ("temperature", "top_p", "seed")))
         model = _load(location, needs_chat=True, keeps_cache=True, **options)

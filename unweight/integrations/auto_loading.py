@@ -17,7 +17,7 @@ from unweight.bundle import hub
 from unweight.bundle.checkpoint import is_bundle
 from unweight.bundle.roles import MANIFEST_NAME
 from unweight.integrations import diffusers as our_diffusers
-from unweight.integrations.transformers import pretrained
+from unweight.integrations.transformers.loading import pretrained
 from unweight.torch.loading.install import Installer
 from unweight.torch.loading.source import HUB_OPTIONS, Source
 

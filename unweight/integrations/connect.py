@@ -1,7 +1,5 @@
 """Gives a model what goes with its compressed layers."""
 
-import sys
-
 from torch import nn
 
 from unweight.integrations.footprint import correct_footprints
@@ -15,12 +13,4 @@ def connect(model: nn.Module) -> None:
     fuse_swiglus(model)
     update_prefetch_hooks(model)
     correct_footprints(model)
-    if sys.modules.get("transformers"):  # If not, the model has none of its classes.
-        from unweight.integrations.transformers.families import is_known_decoder
-
-        if any(map(is_known_decoder, model.modules())):
-            from unweight.integrations.transformers import native  # It is slow to import.
-
-            native.attach(model)
-            return
     record(model, "layers", f"the native engine does not know {type(model).__name__}")

@@ -11,7 +11,7 @@ from typing import Any
 from unweight.bundle import roles
 from unweight.errors import UnweightError
 from unweight.integrations.connect import connect
-from unweight.integrations.transformers import pretrained
+from unweight.integrations.transformers.loading import pretrained
 from unweight.torch import require
 from unweight.torch.loading.device_map import one_device
 from unweight.torch.loading.install import Installer, report_dense

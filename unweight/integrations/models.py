@@ -1,6 +1,7 @@
 """The public functions on whole models."""
 
 import os
+import sys
 from typing import Any, TypeVar
 
 from unweight.integrations.connect import connect
@@ -17,6 +18,14 @@ from torch import nn
 Model = TypeVar("Model", bound=nn.Module)
 
 
+def _connect(model: nn.Module) -> None:
+    connect(model)
+    if sys.modules.get("transformers"):  # If not, the model has none of its classes.
+        from unweight.integrations.transformers.decoder.attach import attach_fast_paths
+
+        attach_fast_paths(model)
+
+
 def compress_model(model: Model, resident: str = "palette", exact: bool = False) -> Model:
     """Compress the BF16 Linear, Embedding and expert weights of `model` in place, and return it.
 
@@ -26,7 +35,7 @@ def compress_model(model: Model, resident: str = "palette", exact: bool = False)
     installer = Installer(resident, exact)
     jobs = [Job(p, p.tensor().device) for p in compressible_parameters(model)]
     installer.install(installer.pack(jobs))
-    connect(model)
+    _connect(model)
     report_dense(model, type(model).__name__)
     return model
 
@@ -34,7 +43,7 @@ def compress_model(model: Model, resident: str = "palette", exact: bool = False)
 def decompress_model(model: Model) -> Model:
     """Turn every compressed layer of `model` back into a plain one in place, and return it."""
     uninstall(model)
-    connect(model)
+    _connect(model)
     return model
 
 
@@ -59,7 +68,7 @@ def load_model(
     installer, source = Installer(resident, exact, plan), Source(bundle, options)
     reject_unknown("load_model", options)
     load_state(model, source.folder, source.tensors(), installer, device, strict)
-    connect(model)
+    _connect(model)
     installer.apply_plan(model)
     report_dense(model, str(source.folder), min_share=0.1)
     return model
@@ -86,7 +95,7 @@ def from_pretrained(
     kwargs["base"] = base
     source = Source(bundle, kwargs)
     from unweight.integrations import diffusers
-    from unweight.integrations.transformers import pretrained
+    from unweight.integrations.transformers.loading import pretrained
 
     load: Any = diffusers.load if diffusers.is_in(source) else pretrained.load
     return load(source, os.fspath(bundle), installer, kwargs)

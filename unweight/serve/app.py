@@ -12,8 +12,8 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 
-from unweight.integrations.transformers.generation import Generation, TextModel
-from unweight.integrations.transformers.prompts import BadPrompt, ContextFull
+from unweight.integrations.transformers.text.generation import Generation, TextModel
+from unweight.integrations.transformers.text.prompts import BadPrompt, ContextFull
 from unweight.serve.admission import Admission
 from unweight.serve.replies import ApiError, Reply, event
 from unweight.serve.requests import ChatRequest, parse_request, read_body

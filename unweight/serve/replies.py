@@ -7,7 +7,7 @@ from typing import Any
 
 from fastapi import Response
 
-from unweight.integrations.transformers.generation import Generation
+from unweight.integrations.transformers.text.generation import Generation
 
 
 class ApiError(Exception):

@@ -9,7 +9,7 @@ from fastapi import Request
 from pydantic import BaseModel, Field, ValidationError
 from starlette.requests import ClientDisconnect
 
-from unweight.integrations.transformers.sampling import Sampling
+from unweight.integrations.transformers.text.sampling import Sampling
 from unweight.serve.replies import ApiError
 
 MAX_BODY_BYTES = 4 << 20

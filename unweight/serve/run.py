@@ -8,7 +8,7 @@ import socket
 import uvicorn
 
 from unweight.errors import UnweightError
-from unweight.integrations.transformers.generation import TextModel
+from unweight.integrations.transformers.text.generation import TextModel
 from unweight.serve.app import ChatServer
 
 logger = logging.getLogger(__name__)

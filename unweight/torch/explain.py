@@ -25,6 +25,11 @@ def record(module: nn.Module, path: str, reason: str | None = None) -> None:
     _passes[module] = next(_clock), path, reason
 
 
+def clear_record(module: nn.Module) -> None:
+    """Drop what `record` noted of `module`."""
+    _passes.pop(module, None)
+
+
 class _Row(NamedTuple):
     """The weights that have one name but for their layer's number, and one form."""
 

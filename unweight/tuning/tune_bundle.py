@@ -7,7 +7,7 @@ from typing import Any
 from unweight.bundle.output import staged_file
 from unweight.errors import UnweightError
 from unweight.integrations.models import from_pretrained
-from unweight.integrations.transformers.dense import quieten_transformers
+from unweight.integrations.transformers.loading.dense import quieten_transformers
 from unweight.plans import read_plan
 from unweight.torch.loading import planning
 from unweight.torch.loading.device_map import one_device

@@ -20,9 +20,8 @@ from unweight.errors import UnweightError
 from unweight.integrations.vllm import operators
 from unweight.integrations.vllm.ledger import Account, Ledger, Weights
 from unweight.integrations.vllm.methods import ExpertsMethod, MatrixMethod
-from unweight.torch import backends
-from unweight.torch.weight import internals
-from unweight.torch.weight.packed import PackedWeight
+from unweight.torch import backends, internals
+from unweight.torch.packed import PackedWeight
 from unweight.torch.weight.parameter import CompressedParameter, compress, packed_of
 from unweight.torch.weight.store import Store
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from unweight.errors import UnweightError
 from unweight.plans import Choice, Hardware
 from unweight.torch.backends import cpu, cuda
-from unweight.torch.weight.packed import CPU_PALETTE, Format, PackedWeight
+from unweight.torch.packed import CPU_PALETTE, Format, PackedWeight
 
 __all__ = ["BACKENDS", "backend_for", "backend_of", "cpu", "format_for", "pack", "place", "repack"]
 

@@ -11,13 +11,13 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._C import _to_dlpack as to_dlpack
 
 from unweight import _native
 from unweight.codec import palette
 from unweight.codec.layout import padded
 from unweight.plans import PIPELINES, Choice, Hardware
-from unweight.torch.weight.packed import CPU_PALETTE, Format, PackedWeight
+from unweight.torch.internals import EXTENSION_FILE, to_dlpack
+from unweight.torch.packed import CPU_PALETTE, Format, PackedWeight
 
 DEVICE_TYPE = "cpu"
 DEVICE = torch.device("cpu")
@@ -31,7 +31,7 @@ PANEL_BYTES_PER_THREAD = 1 << 20
 
 
 # Our kernels run on torch's OpenMP threads, which would otherwise spin against ours.
-_native.borrow_openmp(torch._C.__file__)
+_native.borrow_openmp(EXTENSION_FILE)
 
 
 def pack(dense: Tensor, parts: int = 1) -> PackedWeight:

@@ -26,8 +26,8 @@ from unweight.cuda.variants import MAX_EXPERTS
 from unweight.errors import UnweightError
 from unweight.plans import AUTO, Choice, Hardware
 from unweight.torch.backends import cpu, prefetch
-from unweight.torch.fusion.guard import current_cuda_stream
-from unweight.torch.weight.packed import Format, PackedWeight
+from unweight.torch.internals import current_cuda_stream
+from unweight.torch.packed import Format, PackedWeight
 
 DEVICE_TYPE = "cuda"
 DEVICE = torch.device("cuda")

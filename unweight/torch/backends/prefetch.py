@@ -11,7 +11,7 @@ from unweight.cuda import background
 from unweight.cuda.launchers import Launcher
 from unweight.cuda.tiles import TiledMatrix
 from unweight.plans import Choice
-from unweight.torch.weight.packed import PackedWeight
+from unweight.torch.packed import PackedWeight
 
 # Unless a plan says otherwise, the decoders on the two side streams each take this part of the SMs.
 DEFAULT_SHARE_OF_SMS = 1 / 4

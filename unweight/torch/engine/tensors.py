@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import _to_dlpack as to_dlpack
 
 from unweight.torch.engine.spec import Unsupported
+from unweight.torch.internals import to_dlpack
 
 _FLOATS = (torch.bfloat16, torch.float32)
 

@@ -1,1 +1,1 @@
-"""Fast paths that run several modules as one, and the guard that says when they may."""
+"""Fast paths that run several modules as one."""

@@ -8,11 +8,10 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from unweight.cuda.launchers import Launcher
 from unweight.torch import backends
-from unweight.torch.fusion.guard import PassiveMode
+from unweight.torch.internals import PassiveMode, tree_leaves
 
 Result = TypeVar("Result")
 

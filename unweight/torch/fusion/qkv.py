@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from unweight.torch.backends import backend_of, cuda
-from unweight.torch.fusion.guard import call_obstacle, module_obstacle
-from unweight.torch.layers.class_swap import stand_in
+from unweight.torch.guard.calls import call_obstacle, module_obstacle
+from unweight.torch.guard.plain import stand_in
 from unweight.torch.layers.linear import Linear
 
 _NAMES = ("q_proj", "k_proj", "v_proj")

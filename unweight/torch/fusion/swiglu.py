@@ -6,11 +6,12 @@ from typing import Any
 from torch import nn
 
 from unweight.torch.backends import backend_of
-from unweight.torch.fusion.formulas import Symbol, formula_of, gated
-from unweight.torch.fusion.guard import call_obstacle, module_obstacle
-from unweight.torch.fusion.patches import patch_obstacle
-from unweight.torch.fusion.snapshot import Recognised, Snapshot
-from unweight.torch.layers.class_swap import Swapped, plain_class, stand_in
+from unweight.torch.guard.calls import call_obstacle, module_obstacle
+from unweight.torch.guard.formulas import Symbol, formula_of, gated
+from unweight.torch.guard.patches import patch_obstacle
+from unweight.torch.guard.plain import plain_class, stand_in
+from unweight.torch.guard.snapshot import Recognised, Snapshot
+from unweight.torch.layers.class_swap import Swapped
 from unweight.torch.layers.linear import Linear
 
 Projections = tuple[Linear, Linear, Linear]  # Gate, up and down.

@@ -4,6 +4,8 @@ from typing import Any, ClassVar, Self
 
 from torch import nn
 
+from unweight.torch.guard.plain import plain_class
+
 
 class Swapped(nn.Module):
     """A class that is combined with a module's own.
@@ -50,19 +52,3 @@ def _combine(plain: type[nn.Module], ours: type[Swapped]) -> Any:
 
 def _blank(plain: type[nn.Module], ours: type[Swapped]) -> Any:
     return object.__new__(_combine(plain, ours))
-
-
-def plain_class(module: nn.Module) -> type[nn.Module]:
-    """The class that `module` had before ours was swapped in.
-
-    If someone has since derived another from ours, as a parametrization does, it is that one.
-    """
-    kind: type[nn.Module] = vars(type(module)).get("_plain_class", type(module))
-    return kind
-
-
-def stand_in(module: nn.Module, **replaced: Any) -> Any:
-    """A module of the plain class that shares all with `module` but these attributes."""
-    copy = object.__new__(getattr(module, "_plain_class", type(module)))
-    vars(copy).update(vars(module), **replaced)
-    return copy

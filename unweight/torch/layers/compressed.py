@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from unweight.torch.layers.class_swap import Swapped
-from unweight.torch.weight.packed import PackedWeight
+from unweight.torch.packed import PackedWeight
 from unweight.torch.weight.parameter import CompressedParameter, moved, pack_like, packed_of
 
 

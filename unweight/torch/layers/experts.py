@@ -6,13 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from unweight.torch import backends
-from unweight.torch.fusion.formulas import formula_of, gated
-from unweight.torch.fusion.guard import call_obstacle, is_watched, module_obstacle
-from unweight.torch.fusion.patches import patch_obstacle
-from unweight.torch.fusion.snapshot import Recognised, Snapshot
-from unweight.torch.layers.class_swap import plain_class, stand_in
+from unweight.torch.guard.calls import call_obstacle, module_obstacle
+from unweight.torch.guard.formulas import formula_of, gated
+from unweight.torch.guard.patches import patch_obstacle
+from unweight.torch.guard.plain import plain_class, stand_in
+from unweight.torch.guard.snapshot import Recognised, Snapshot
+from unweight.torch.internals import is_watched
 from unweight.torch.layers.compressed import CompressedLayer
-from unweight.torch.weight.packed import PackedWeight
+from unweight.torch.packed import PackedWeight
 
 STACK_NAMES = ("gate_up_proj", "up_proj", "down_proj")
 _GATE_THEN_UP = gated(("chunk", 0, 2, -1, "x"), ("chunk", 1, 2, -1, "x"))

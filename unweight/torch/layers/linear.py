@@ -5,14 +5,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._jit_internal import is_scripting
 
 from unweight.plans import AUTO, FULL_DECODE, Choice, check_resident, covers
 from unweight.torch import backends
-from unweight.torch.fusion import guard
+from unweight.torch.guard.calls import linear_obstacle
+from unweight.torch.internals import is_autocast_enabled, is_recorded, is_scripting
 from unweight.torch.layers.compressed import CompressedLayer
+from unweight.torch.packed import PackedWeight
 from unweight.torch.weight import ops
-from unweight.torch.weight.packed import PackedWeight
 from unweight.torch.weight.parameter import CompressedParameter
 
 _PLAIN_BIASES = (nn.Parameter, Tensor)
@@ -62,14 +62,14 @@ class Linear(CompressedLayer, nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         if not is_scripting():  # TorchScript compiles only the last line, and so decodes.
-            if guard.linear_obstacle(input):
+            if linear_obstacle(input):
                 return super().forward(input)
             # A module's attributes are slow to look up, and its dictionary is not.
             state = self.__dict__
             parameters = state["_parameters"]
             # Pruning and parametrizations move a parameter out of the table.
             bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
-            if guard.is_recorded():
+            if is_recorded():
                 weight = parameters.get("weight")
                 if not isinstance(weight, CompressedParameter) or weight.requires_grad:
                     return super().forward(input)
@@ -77,7 +77,7 @@ class Linear(CompressedLayer, nn.Linear):
             packed = self.runnable("weight")
             if packed is None or (bias is not None and type(bias) not in _PLAIN_BIASES):
                 return super().forward(input)
-            if guard.is_autocast_enabled() or (
+            if is_autocast_enabled() or (
                 torch.is_grad_enabled()
                 and (input.requires_grad or (bias is not None and bias.requires_grad))
             ):

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from unweight.errors import UnweightError
 from unweight.sizes import parse_size
+from unweight.torch.internals import tree_map_only
 
 # Of a GPU's free memory. The rest is for the cache, for activations and for scratch.
 USABLE_SHARE = 0.9

@@ -15,7 +15,7 @@ from unweight.torch.layers.compressed import CompressedLayer
 from unweight.torch.loading import planning
 from unweight.torch.loading.packing import Shard, pack, prepare
 from unweight.torch.loading.parameters import ModelParameter, parameters_of
-from unweight.torch.weight.packed import PackedWeight
+from unweight.torch.packed import PackedWeight
 from unweight.torch.weight.parameter import CompressedParameter, packed_of
 
 logger = logging.getLogger(__name__)

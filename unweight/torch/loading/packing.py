@@ -11,8 +11,8 @@ from unweight.bundle.payloads import StoredMatrix, read_ahead
 from unweight.codec.layout import Bytes
 from unweight.torch import backends
 from unweight.torch.loading.tensors import Joined, Matrix, StoredTensor, UnreadTensor
+from unweight.torch.packed import CPU_PALETTE, PackedWeight
 from unweight.torch.weight.lazy import LazyTensor
-from unweight.torch.weight.packed import CPU_PALETTE, PackedWeight
 
 
 class Shard(NamedTuple):

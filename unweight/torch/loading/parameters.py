@@ -11,8 +11,8 @@ from unweight.codec.layout import Layout
 from unweight.torch.layers.embedding import Embedding
 from unweight.torch.layers.experts import STACK_NAMES, Experts, has_experts_interface, parts_of
 from unweight.torch.layers.linear import Linear
+from unweight.torch.packed import PackedWeight
 from unweight.torch.weight.lazy import LazyTensor
-from unweight.torch.weight.packed import PackedWeight
 from unweight.torch.weight.parameter import compress, packed_of
 
 # Rows are padded to 64 weights, so a narrow matrix grows. Up to this much is not worth a special

@@ -10,7 +10,7 @@ from unweight.plans import Choice, Plan, Setting, Shape, projection_of
 from unweight.torch.backends import backend_for
 from unweight.torch.layers.embedding import Embedding
 from unweight.torch.layers.linear import Linear
-from unweight.torch.weight.packed import PackedWeight
+from unweight.torch.packed import PackedWeight
 from unweight.torch.weight.parameter import packed_of
 
 logger = logging.getLogger(__name__)

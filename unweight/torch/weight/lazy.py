@@ -6,10 +6,9 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from unweight.torch.fusion import guard
-from unweight.torch.weight import internals
+from unweight.torch import internals
+from unweight.torch.internals import tree_leaves, tree_map_only
 
 Handler = Callable[..., Any]
 _handlers: dict[Any, Handler] = {}
@@ -28,7 +27,7 @@ def implements(*operators: Any) -> Callable[[Handler], Handler]:
 class LazyTensor(Tensor):
     """An operator that has no handler is run by torch on the dense values."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = internals.disabled_torch_function
 
     @classmethod
     def _blank(
@@ -101,10 +100,10 @@ class LazyTensor(Tensor):
     # Writers of files and other libraries' kernels ask for memory in these ways.
 
     def data_ptr(self) -> int:
-        return 0 if self.is_traced() or guard.is_being_traced() else self._export().data_ptr()
+        return 0 if self.is_traced() or internals.is_being_traced() else self._export().data_ptr()
 
     def untyped_storage(self) -> Any:
-        if self.is_traced() or guard.is_being_traced():
+        if self.is_traced() or internals.is_being_traced():
             return super().untyped_storage()
         return self._export().untyped_storage()
 

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from unweight.plans import Choice
 from unweight.torch import backends
-from unweight.torch.fusion.guard import is_watched
-from unweight.torch.weight.packed import PackedWeight, from_fields
+from unweight.torch.internals import is_watched
+from unweight.torch.packed import PackedWeight, from_fields
 
 # An operator is given only payloads, and finds here what has been prepared for them.
 _by_payload: weakref.WeakValueDictionary[int, PackedWeight] = weakref.WeakValueDictionary()

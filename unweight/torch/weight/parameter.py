@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from unweight.plans import Choice
-from unweight.torch import backends
-from unweight.torch.weight import internals, ops
+from unweight.torch import backends, internals
+from unweight.torch.packed import PackedWeight, from_fields
+from unweight.torch.weight import ops
 from unweight.torch.weight.lazy import LazyTensor, implements
-from unweight.torch.weight.packed import PackedWeight, from_fields
 from unweight.torch.weight.store import Store, lock
 
 aten = torch.ops.aten

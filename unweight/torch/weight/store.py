@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from unweight.torch import backends
+from unweight.torch.packed import PackedWeight
 from unweight.torch.weight import ops
-from unweight.torch.weight.packed import PackedWeight
 
 logger = logging.getLogger(__name__)
 

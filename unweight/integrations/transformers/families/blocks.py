@@ -10,9 +10,10 @@ from torch import nn
 from unweight.integrations.transformers.families.part import Part
 from unweight.torch.backends import cpu
 from unweight.torch.engine import spec
+from unweight.torch.internals import builtin_gelu
 from unweight.torch.layers.experts import Experts
 from unweight.torch.layers.linear import Linear
-from unweight.torch.weight.packed import PackedWeight
+from unweight.torch.packed import PackedWeight
 
 _PEFT_LORA = "peft.tuners.lora.layer.Linear"
 
@@ -78,7 +79,7 @@ def _activation(part: Part) -> Literal["silu", "gelu_tanh"]:
     if part.class_name == "transformers.activations.GELUTanh":
         act = part.setting("act")
         if isinstance(act, functools.partial) and (act.func, act.args, act.keywords) == (
-            torch._C._nn.gelu,
+            builtin_gelu,
             (),
             {"approximate": "tanh"},
         ):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from unweight.torch.engine.spec import Unsupported
 from unweight.torch.engine.tensors import check_shareable
-from unweight.torch.layers.class_swap import plain_class
+from unweight.torch.guard.plain import plain_class
 
 
 @dataclass(frozen=True)

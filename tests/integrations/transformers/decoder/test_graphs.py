@@ -12,8 +12,8 @@ import transformers
 from transformers.models.llama import modeling_llama
 
 import unweight
-from unweight.integrations.transformers import graphs
-from unweight.integrations.transformers.sequence import CachedSequence
+from unweight.integrations.transformers.decoder import graphs
+from unweight.integrations.transformers.text.sequence import CachedSequence
 from unweight.torch.fusion import cuda_graph
 
 from engine_models import IDS, SETTINGS, assert_near, make, pair, prefill, step

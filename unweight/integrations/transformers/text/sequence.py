@@ -8,23 +8,19 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from unweight.integrations.transformers.graphs import run_model
+from unweight.integrations.transformers.decoder.graphs import run_model
+from unweight.integrations.transformers.families import family_of
 
-# Models with recurrent state that take several tokens after cached ones. Others, such as Mamba and
-# Jamba, silently start again from an empty state.
-_HYBRIDS = {
-    "granitemoehybrid",
-    "lfm2",
-    "qwen3_5_moe_text",
-    "qwen3_5_text",
-    "qwen3_next",
-}
+# Models of no `Family` that have recurrent state and take several tokens after cached ones. Others,
+# such as Mamba and Jamba, silently start again from an empty state.
+_OTHER_HYBRIDS = {"granitemoehybrid", "lfm2", "qwen3_next"}
 
 
 def can_continue(model: Any) -> bool:
     """Whether the model is known to give the same logits for a prompt in chunks as for it whole."""
-    kind = model.config.get_text_config().model_type
-    if kind in _HYBRIDS:
+    config = model.config.get_text_config()
+    kind, family = config.model_type, family_of(config)
+    if kind in _OTHER_HYBRIDS or (family and family.is_hybrid):
         return True
     # RecurrentGemma keeps its state in its modules, where no cache shows it.
     if model.config.is_encoder_decoder or kind == "recurrent_gemma":

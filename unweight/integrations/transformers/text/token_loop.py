@@ -14,9 +14,10 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin
 
 from unweight.errors import UnweightError
-from unweight.integrations.transformers.conversation import Conversation, short_rope_tokens
-from unweight.integrations.transformers.sampling import TokenPicker
-from unweight.integrations.transformers.sequence import can_continue
+from unweight.integrations.transformers.families import FAMILIES
+from unweight.integrations.transformers.text.conversation import Conversation, short_rope_tokens
+from unweight.integrations.transformers.text.sampling import TokenPicker
+from unweight.integrations.transformers.text.sequence import can_continue
 
 _KNOWN_SETTINGS = {
     # The loop follows these itself, or the caller overrides them.
@@ -32,8 +33,6 @@ _KNOWN_SETTINGS = {
     *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
     *("assistant_lookbehind", "target_lookbehind"),
 }
-# Models that override parts of `generate` only for images, or for LongRoPE as we follow it.
-_KNOWN_OVERRIDERS = {"gemma3", "phi3", "qwen3_5", "qwen3_5_moe"}
 
 
 def explain_unsupported(model: Any) -> str | None:
@@ -41,7 +40,7 @@ def explain_unsupported(model: Any) -> str | None:
     kind = model.config.model_type
     if not can_continue(model):
         return f"Unweight does not know the cache of {kind} models"
-    if kind not in _KNOWN_OVERRIDERS:
+    if not (kind in FAMILIES and FAMILIES[kind].overrides_generate):
         if name := next(_overrides(type(model)), None):
             return f"{kind} models have their own {name}"
         if short_rope_tokens(model) != sys.maxsize:

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unweight.errors import UnweightError
-from unweight.integrations.models import from_pretrained
-from unweight.integrations.transformers.dense import load_dense, quieten_transformers
-from unweight.integrations.transformers.generation import read_tokenizer
+from unweight.integrations.transformers.loading.dense import load_dense, quieten_transformers
+from unweight.integrations.transformers.loading.pretrained import load_folder
+from unweight.integrations.transformers.text.generation import read_tokenizer
 
 TEXT = (
     "A river carries more than water. Every spring, melting snow loosens sand and clay from the "
@@ -44,7 +44,7 @@ def compare_logits(bundle: Path, source: Path, base: str | None = None) -> dict[
     expected = logits_of(load_dense(source, {"use_safetensors": True})[0])
     report: dict[str, Any] = {"tokens": ids.numel(), "source_perplexity": perplexity(expected)}
     for mode in ("exact", "fused"):
-        actual = logits_of(from_pretrained(bundle, exact=mode == "exact", base=base))
+        actual = logits_of(load_folder(bundle, exact=mode == "exact", base=base))
         differs = actual.view(torch.int32) != expected.view(torch.int32)
         report[mode] = {
             "identical": not differs.any(),

@@ -14,18 +14,18 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache
 
-from unweight.integrations.transformers import static_cache
-from unweight.integrations.transformers.attachments import CAPTURED_OUTPUTS, attachment
-from unweight.integrations.transformers.families import is_known_decoder
-from unweight.integrations.transformers.static_cache import LayerShape, StaticKvCache
+from unweight.integrations.transformers.decoder import static_cache
+from unweight.integrations.transformers.decoder.attachments import CAPTURED_OUTPUTS, attachment
+from unweight.integrations.transformers.decoder.static_cache import LayerShape, StaticKvCache
+from unweight.integrations.transformers.families import family_of, is_known_decoder
 from unweight.torch.explain import record
 from unweight.torch.fusion import cuda_graph
 from unweight.torch.fusion.cuda_graph import Uncapturable
-from unweight.torch.fusion.guard import call_obstacle
-from unweight.torch.fusion.patches import patch_obstacle
 from unweight.torch.fusion.qkv import with_fused_qkv
-from unweight.torch.fusion.snapshot import Recognised, Snapshot
-from unweight.torch.layers.class_swap import plain_class, stand_in
+from unweight.torch.guard.calls import call_obstacle
+from unweight.torch.guard.patches import patch_obstacle
+from unweight.torch.guard.plain import plain_class, stand_in
+from unweight.torch.guard.snapshot import Recognised, Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +37,6 @@ MEMORY_SHARE = 1 / 4  # Of what other tensors leave free, for all of a model's s
 _CACHE_NAMES = ("cache", "past_key_values")
 _INPUTS = frozenset(("input_ids", "position_ids", "attention_mask", *_CACHE_NAMES))
 _INTEGERS = (torch.int64, torch.int32)
-# These make a mask for each kind of layer. The others make one for all.
-_MIXES_WINDOWS = ("gemma3_text", "qwen2", "qwen3", "smollm3")
 
 
 class _Step:
@@ -92,7 +90,8 @@ def _shared_window(config: Any, shapes: tuple[LayerShape, ...]) -> int:
     if len(set(windows)) == 1:
         return windows[0]
     expected = [getattr(layer, "sliding_window", 0) for layer in DynamicCache(config=config).layers]
-    if config.model_type not in _MIXES_WINDOWS or windows != expected:
+    family = family_of(config)
+    if not (family and family.mixes_windows) or windows != expected:
         raise Uncapturable("the cache's sliding windows are not those of the model's masks")
     return 0
 

@@ -8,7 +8,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from unweight.integrations.transformers.sampling import Sampling, TokenPicker
+from unweight.integrations.transformers.text.sampling import Sampling, TokenPicker
 
 IDS = torch.tensor([[3, 3]])
 

@@ -5,8 +5,8 @@ from typing import Any
 from torch import nn
 
 from unweight.integrations.footprint import Footprint
-from unweight.torch.fusion.guard import module_obstacle
 from unweight.torch.fusion.prefetch_hooks import Prefetcher
+from unweight.torch.guard.calls import module_obstacle
 
 CAPTURED_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 # transformers leaves these behind. They do nothing unless outputs are being captured.

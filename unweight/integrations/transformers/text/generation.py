@@ -12,13 +12,13 @@ import torch
 import transformers
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-import unweight
 from unweight.errors import UnweightError
-from unweight.integrations.transformers import conversation, prompts
-from unweight.integrations.transformers.sampling import Sampling
-from unweight.integrations.transformers.sequence import can_continue
-from unweight.integrations.transformers.text_stream import TextStream
-from unweight.integrations.transformers.token_loop import (
+from unweight.integrations.transformers.loading.pretrained import load_folder
+from unweight.integrations.transformers.text import conversation, prompts
+from unweight.integrations.transformers.text.sampling import Sampling
+from unweight.integrations.transformers.text.sequence import can_continue
+from unweight.integrations.transformers.text.text_stream import TextStream
+from unweight.integrations.transformers.text.token_loop import (
     explain_unsupported,
     run_token_loop,
     stock_generate,
@@ -204,7 +204,7 @@ def load_text_model(
 ) -> TextModel:
     """The model in `folder`, ready to generate. `options` go to `from_pretrained`."""
     transformers.logging.disable_progress_bar()
-    model = unweight.from_pretrained(folder, **options)
+    model = load_folder(folder, **options)
     if not (isinstance(model, transformers.PreTrainedModel) and model.can_generate()):
         raise UnweightError(f"{folder}: holds a {type(model).__name__}, which cannot generate text")
     tokenizer = read_tokenizer(folder)

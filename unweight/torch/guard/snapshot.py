@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from unweight import _native
-from unweight.torch.fusion.patches import Binding, reachable
-from unweight.torch.layers.class_swap import plain_class
+from unweight.torch.guard.patches import Binding, reachable
+from unweight.torch.guard.plain import plain_class
 from unweight.torch.weight.parameter import CompressedParameter
 
 Result = TypeVar("Result")

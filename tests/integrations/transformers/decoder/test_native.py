@@ -21,7 +21,7 @@ import unweight
 from unweight import _native
 from unweight.plans import Choice
 from unweight.torch.backends import cpu
-from unweight.torch.fusion import snapshot
+from unweight.torch.guard import snapshot
 
 from engine_models import IDS, assert_native, assert_near, make, pair, prefill, step
 from samples import flip_bit

@@ -20,7 +20,7 @@ from transformers.cache_utils import (
 )
 
 from unweight.torch.fusion.cuda_graph import Uncapturable
-from unweight.torch.fusion.patches import is_stock_method
+from unweight.torch.guard.patches import is_stock_method
 
 lock = threading.RLock()  # Held over all that reads or writes any static cache.
 

@@ -5,10 +5,10 @@ import torch
 import transformers
 
 import unweight
-from unweight.integrations.transformers import conversation
-from unweight.integrations.transformers.generation import TextModel
-from unweight.integrations.transformers.sampling import Sampling
-from unweight.integrations.transformers.token_loop import explain_unsupported
+from unweight.integrations.transformers.text import conversation
+from unweight.integrations.transformers.text.generation import TextModel
+from unweight.integrations.transformers.text.sampling import Sampling
+from unweight.integrations.transformers.text.token_loop import explain_unsupported
 
 from chat_models import FAMILIES, WRAPPERS, random_tokens, tiny_model, watching
 

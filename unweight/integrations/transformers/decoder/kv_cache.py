@@ -23,7 +23,7 @@ from unweight.torch.engine import kv_cache
 from unweight.torch.engine.model import LayerState
 from unweight.torch.engine.spec import Attention, DeltaNet, Unsupported
 from unweight.torch.engine.tensors import check_shareable
-from unweight.torch.fusion.patches import is_stock_method
+from unweight.torch.guard.patches import is_stock_method
 
 # What the engine does in place of transformers.
 _UPDATES = (

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import unweight
-from unweight.integrations.transformers import conversation
-from unweight.integrations.transformers.conversation import TAIL_TOKENS, Conversation
-from unweight.integrations.transformers.generation import TextModel
-from unweight.integrations.transformers.sequence import CachedSequence
+from unweight.integrations.transformers.text import conversation
+from unweight.integrations.transformers.text.conversation import TAIL_TOKENS, Conversation
+from unweight.integrations.transformers.text.generation import TextModel
+from unweight.integrations.transformers.text.sequence import CachedSequence
 
 from chat_models import FAMILIES, random_tokens, tiny_model, tiny_tokenizer, watching
 

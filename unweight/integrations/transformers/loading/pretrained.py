@@ -10,6 +10,7 @@ import os
 from collections.abc import Sequence
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -17,7 +18,8 @@ from torch import Tensor
 from unweight.codec.layout import padded
 from unweight.errors import UnweightError
 from unweight.integrations.connect import connect
-from unweight.integrations.transformers.dense import load_dense
+from unweight.integrations.transformers.decoder.attach import attach_fast_paths
+from unweight.integrations.transformers.loading.dense import load_dense
 from unweight.torch.loading import tensor_parallel
 from unweight.torch.loading.device_map import DeviceMap
 from unweight.torch.loading.install import Installer, Job, report_dense
@@ -28,6 +30,18 @@ from unweight.torch.loading.tensors import read_remaining
 # For placing a weight before it is packed: a little over what trained models take on a GPU.
 EXPECTED_BITS = {"palette": 12.3, "huffman": 11.0}
 ADAPTER_CONFIG = "adapter_config.json"
+
+
+def load_folder(
+    folder: Path,
+    resident: str = "palette",
+    exact: bool = False,
+    plan: str | Path | None = None,
+    **kwargs: Any,
+) -> Any:
+    """`unweight.from_pretrained`, for a folder that must hold a transformers model."""
+    installer = Installer(resident, exact, plan)
+    return load(Source(folder, kwargs), str(folder), installer, kwargs)
 
 
 def load(
@@ -96,6 +110,7 @@ def _load_base(
     installer.install(installer.pack(jobs))
     read_remaining(model)
     connect(model)
+    attach_fast_paths(model)
     if sharding:
         sharding.connect(model)
     devices.apply(model)

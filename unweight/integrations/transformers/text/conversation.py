@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from unweight.integrations.transformers.sequence import CachedSequence
+from unweight.integrations.transformers.text.sequence import CachedSequence
 
 # A longer prompt is fed in chunks of this many tokens, so its activations take bounded memory.
 PREFILL_TOKENS = 512

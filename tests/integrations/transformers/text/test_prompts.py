@@ -1,9 +1,9 @@
 import pytest
 import transformers
 
-from unweight.integrations.transformers import prompts
-from unweight.integrations.transformers.generation import read_tokenizer
-from unweight.integrations.transformers.text_stream import TextStream
+from unweight.integrations.transformers.text import prompts
+from unweight.integrations.transformers.text.generation import read_tokenizer
+from unweight.integrations.transformers.text.text_stream import TextStream
 
 from chat_models import tiny_tokenizer
 
