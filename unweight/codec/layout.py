@@ -64,14 +64,14 @@ class Layout:
         """The layout of a chunk that begins `start` bytes into the tensor."""
         return replace(self, first_column=start // self.width % max(self.row_weights, 1))
 
-    def cut(self, size: int) -> Iterator[slice]:
+    def cut(self, size: int, chunk_bytes: int = CHUNK_BYTES) -> Iterator[slice]:
         """The byte range of each chunk. A matrix is cut between rows, and experts kept apart."""
         if size == 0:
             return
-        matrix_bytes, step = size, CHUNK_BYTES
+        matrix_bytes, step = size, chunk_bytes
         if self.columns:
             row_bytes = 2 * self.columns
-            slabs = max(1, CHUNK_BYTES // (SLAB_ROWS * row_bytes))
+            slabs = max(1, chunk_bytes // (SLAB_ROWS * row_bytes))
             matrix_bytes = self.rows * row_bytes
             step = min(slabs * SLAB_ROWS, MAX_CHUNK_SOURCE_BYTES // row_bytes) * row_bytes
         for matrix in range(0, size, matrix_bytes):
