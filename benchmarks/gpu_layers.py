@@ -190,14 +190,17 @@ def report_ceiling(launcher: Launcher, size: int) -> None:
 
 @click.command(help=__doc__)
 @click.option("--toy", is_flag=True, help="Tiny sizes, to try the benchmark itself.")
+@click.option("--brief", is_flag=True, help="Only Llama 8B's default kernels, at five sizes.")
 @torch.no_grad()
-def main(toy: bool) -> None:
+def main(toy: bool, brief: bool) -> None:
     token_counts, rotated_bytes = ((3,), 0) if toy else (TOKENS, ROTATED_BYTES)
     layer = Layer("Toy" if toy else "Llama 8B", rotated_bytes)
     launcher, is_hopper = layer.launcher, layer.launcher.name == "hopper"
     usual = [CHAINED, DIRECT] if is_hopper else [DIRECT]
-    for tokens in token_counts:
+    for tokens in token_counts[: 5 if brief else None]:
         layer.report("A layer beside cuBLAS", tokens, usual)
+    if brief:
+        return
     report_ceiling(launcher, 1024 if toy else 2 << 30)
     for tokens in token_counts[:5]:
         kernels = launcher.kernels_to_tune(tokens)[: 1 if toy else None]
