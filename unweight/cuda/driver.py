@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from unweight import system
 from unweight.cuda.build.binaries import missing_extra
 from unweight.errors import UnweightError
 
@@ -17,6 +18,7 @@ class DriverError(UnweightError):
 
 def api() -> Any:
     """The module of NVIDIA's bindings. Their functions return a status, and then any results."""
+    system.require_gpu_support()
     try:
         from cuda.bindings import driver
     except ImportError:

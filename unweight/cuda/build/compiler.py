@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+from unweight import system
 from unweight.cuda.build import binaries, nvrtc, triton
 from unweight.cuda.build.binaries import Binary
 from unweight.cuda.variants import (
@@ -33,6 +34,7 @@ def arch_name(capability: int) -> str:
 
 def backends_for(arch: str) -> tuple[str, ...]:
     """Best first."""
+    system.require_gpu_support()
     found = re.fullmatch(r"sm_(\d+)", "sm_90" if arch == HOPPER_ARCH else arch)
     if not found or int(found[1]) < MIN_CAPABILITY:
         raise UnweightError(f"{arch}: has no kernels; they need sm_80 (Ampere) or later")

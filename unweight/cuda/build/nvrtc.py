@@ -24,7 +24,7 @@ def build(
 
 
 def read_sources() -> dict[str, str]:
-    return {path.name: path.read_text() for path in source_folder().iterdir()}
+    return {path.name: path.read_text("utf-8") for path in source_folder().iterdir()}
 
 
 def _header(variant: HopperVariant) -> str:
