@@ -77,6 +77,13 @@ def target(request):
     return request.getfixturevalue(request.param)
 
 
+@pytest.fixture(params=["hopper", "triton"])
+def backend(request, target, monkeypatch):
+    target.launcher(request.param, ())
+    monkeypatch.setenv("UNWEIGHT_BACKEND", request.param)
+    return request.param
+
+
 @pytest.fixture
 def torch_device(target, monkeypatch, request):
     """The GPU, or else the CPU made to stand for one: a move to it repacks for the GPU backend."""

@@ -27,10 +27,8 @@ ROWS, DEPTH = 64, 320
 def run_foreign(executor, kernel, types, tokens, negate, capability, operand):
     """Checks out = a @ b.T, and returns the PTX. `operand` gives a matrix's parameters."""
     constants = {"M": ROWS, "N": tokens, "K": 64, "NEGATE": negate}
-    aligned = tuple(name for name, kind in types.items() if "tensordesc" not in kind)
-    compiled = compile_kernel(
-        kernel, types, constants, aligned, capability, num_warps=4, num_stages=3
-    )
+    types = {name: kind + ":16" * ("tensordesc" not in kind) for name, kind in types.items()}
+    compiled = compile_kernel(kernel, types, constants, capability, num_warps=4, num_stages=3)
     ptx, device = compiled.asm["ptx"], executor.device
     binary = Binary("foreign", ptx, compiled.asm["cubin"], 128, compiled.metadata.shared, "")
     loaded = Kernel(device, binary, kernel.__name__)

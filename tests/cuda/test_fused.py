@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import unweight
-from unweight.cuda.grouped import Routing
+from unweight.cuda import selection
 from unweight.torch import backends
 
 from tensors import ROUTINGS, Mlp, assert_same_bits, dense_experts, expected_of_experts, normal
@@ -16,12 +16,6 @@ from tensors import ROUTINGS, Mlp, assert_same_bits, dense_experts, expected_of_
 def no_grad():
     with torch.no_grad():
         yield
-
-
-@pytest.fixture
-def hopper(target, monkeypatch):
-    target.launcher("hopper")
-    monkeypatch.setenv("UNWEIGHT_BACKEND", "hopper")
 
 
 def assert_near(actual, expected):
@@ -35,29 +29,43 @@ def run_experts(dense, chosen, device, resident="palette"):
 
 
 @pytest.mark.parametrize("routing", ROUTINGS)
-def test_grouped(hopper, target, torch_device, routing):
+def test_grouped(backend, target, torch_device, routing):
     run_experts(dense_experts(6, 136, 72), ROUTINGS[routing], torch_device)
     if target.stand_in:
         sorting = ["route"] * (len(ROUTINGS[routing]) > 1)
-        assert [name for name, *_ in target.stand_in.launches] == [*sorting, "matmul", "matmul"]
+        matmul = {"hopper": "matmul", "triton": "grouped"}[backend]
+        assert [name for name, *_ in target.stand_in.launches] == [*sorting, matmul, matmul]
         assert not [c for c in target.stand_in.calls if c.startswith(("cuMemcpy", "cuCtxSync"))]
 
 
-@pytest.mark.parametrize(("tokens", "size"), [(9, 8), (40, 32), (131, 128)])
-def test_the_tile_follows_the_tokens_for_each_expert(hopper, torch_device, tokens, size):
+@pytest.mark.parametrize(
+    ("backend", "tokens", "variant"),
+    [
+        ("hopper", 9, "grouped_gated_t8_s6"),
+        ("hopper", 40, "grouped_gated_t32_s5"),
+        ("hopper", 131, "grouped_gated_t128_s6"),
+        ("triton", 17, "triton_grouped_gated_t16"),
+        ("triton", 67, "triton_grouped_gated_t64"),
+    ],
+    indirect=["backend"],
+)
+def test_the_tile_follows_the_tokens_for_each_expert(backend, torch_device, tokens, variant):
+    """The first expert has more routes than fit one group."""
     chosen = torch.stack([torch.zeros(tokens), 1 + torch.arange(tokens) % 5], 1).long()
-    assert Routing(0, 0, tokens, 2, 6).group_size == size
     run_experts(dense_experts(6, 64, 16), chosen, torch_device)
+    assert variant in selection.launcher_for(0).device.launched
 
 
-def test_hard_experts_in_several_chunks(hopper, torch_device, monkeypatch):
+def test_hard_experts_in_several_chunks(backend, torch_device, monkeypatch):
     monkeypatch.setattr(backends.cuda, "CHUNK_ROUTES", 4)
     run_experts(dense_experts(6, 64, 16), ROUTINGS["some empty"], torch_device, "huffman")
 
 
-def test_other_cards_decode_the_experts(target, torch_device, monkeypatch):
-    monkeypatch.setenv("UNWEIGHT_BACKEND", "triton")
+def test_without_a_grouped_kernel_the_experts_are_decoded(torch_device, monkeypatch):
+    launcher = selection.launcher_for(0)
+    monkeypatch.setattr(launcher, "group_sizes", ())
     run_experts(dense_experts(6, 64, 16), ROUTINGS["some empty"], torch_device)
+    assert launcher.device.launched <= {"decode", "triton_decode"}
 
 
 def test_experts_there_and_back(torch_device, monkeypatch):
@@ -68,8 +76,9 @@ def test_experts_there_and_back(torch_device, monkeypatch):
     assert_same_bits(experts.gate_up_proj, dense.gate_up_proj)
 
 
+@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
 @pytest.mark.parametrize("tokens", [1, 20])
-def test_a_dense_network_takes_two_launches(hopper, target, torch_device, tokens):
+def test_a_dense_network_takes_two_launches(backend, target, torch_device, tokens):
     dense, x = Mlp(200, 136), 3 * normal(tokens, 200)
     fused = unweight.compress_model(copy.deepcopy(dense)).to(torch_device)
     for _ in range(2):  # The second time, they start early.

@@ -17,14 +17,14 @@ from samples import gaussian, with_outliers
 MATRIX = TiledMatrix(256, 128, 64)
 
 
-@pytest.mark.parametrize(("backend", "launches"), [("hopper", 1), ("triton", 3)])
+@pytest.mark.parametrize("backend", ["hopper", "triton"])
 @pytest.mark.parametrize("tokens", [1, 20])
-def test_q_k_and_v_together(target, backend, launches, tokens):
+def test_q_k_and_v_together(target, backend, tokens):
     launcher = target.launcher(backend)
     trials = [Trial(launcher, with_outliers(rows, 136, seed=rows)) for rows in (260, 33, 34)]
     check_products(trials, gaussian(tokens, 136), [None, gaussian(33), gaussian(34)])
     if target.stand_in:
-        assert len(target.stand_in.launches) == launches
+        assert len(target.stand_in.launches) == 1
 
 
 @pytest.mark.parametrize(

@@ -26,13 +26,6 @@ BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 IDS = torch.tensor([[1, 50, 7, 150, 3]])
 
 
-@pytest.fixture(params=["hopper", "triton"])
-def backend(request, target, monkeypatch):
-    target.launcher(request.param)
-    monkeypatch.setenv("UNWEIGHT_BACKEND", request.param)
-    return request.param
-
-
 @pytest.fixture
 def cpu_logits(cli):
     """Of a tiny random Llama, which is left in ./bundle."""

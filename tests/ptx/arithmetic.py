@@ -32,12 +32,12 @@ def _plain(function, *modifiers):
 
 
 def _divide(a, b):
-    """Towards zero."""
-    return (a - np.fmod(a, b)) // b
+    """Integers round towards zero."""
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
 def _multiply(warp, parts, out, a, b, addend=0):
-    expect(parts, "lo", "hi", "wide")
+    expect(parts, "lo", "hi", "wide", "rn")
     kind = parts[-1]
     a, b = warp.get(a, kind), warp.get(b, kind)
     if "wide" in parts or "hi" in parts:
@@ -177,7 +177,7 @@ HANDLERS = {
     "not": _plain(operator.invert),
     "min": _plain(np.minimum),
     "max": _plain(np.maximum),
-    "div": _plain(_divide),
+    "div": _plain(_divide, "full"),
     "rem": _plain(np.fmod),
     "popc": _plain(np.bitwise_count),
     "prmt": _plain(_permute),

@@ -1,17 +1,18 @@
-"""Runs routed experts on Hopper. The routes never come to the host."""
+"""Routed experts: sorting their routes into groups, and the matmul that a launcher is asked for.
+
+The routes never come to the host.
+"""
 
 import functools
 import struct
 from typing import NamedTuple
 
 from unweight.codec.layout import ceil_div
-from unweight.cuda.hopper import Groups, Hopper
+from unweight.cuda.build import compiler
+from unweight.cuda.driver import Device
 from unweight.cuda.kernel import MAX_PREPARED, Kernel, Launch
-from unweight.cuda.matmul import Matmul
-from unweight.cuda.schedule import Schedule, split
 from unweight.cuda.tiles import TiledMatrix
-from unweight.cuda.variants import GROUP_SIZES, HOPPER_GROUPED_MATMULS
-from unweight.cuda.workspace import Allocate
+from unweight.cuda.variants import ROUTER
 
 _GROUP_BYTES = 16
 
@@ -24,7 +25,7 @@ class Routing(NamedTuple):
     tokens: int
     per_token: int
     experts: int
-    group_sizes: tuple[int, ...] = GROUP_SIZES  # Those that the launcher has.
+    group_sizes: tuple[int, ...]  # Those that the launcher has.
 
     @property
     def routes(self) -> int:
@@ -52,58 +53,58 @@ class Routing(NamedTuple):
         return scratch, order, order + 4 * self.routes
 
 
-def sort_routes(launcher: Hopper, routing: Routing, scratch: int, stream: int) -> None:
-    """A single token needs none of this."""
-    sizes = (
-        routing.routes,
-        routing.per_token,
-        routing.experts,
-        routing.group_size,
-        routing.max_groups,
-    )
-    launch = _sorting_launch(launcher.router, sizes)
-    launch(stream, False, routing.chosen_experts, *routing.parts(scratch))
+class Router:
+    """Launches route.cu, which every GPU backend shares. A single token needs no sorting."""
+
+    def __init__(self, device: Device, is_usable: bool) -> None:
+        if is_usable:
+            binary = compiler.binary(ROUTER, compiler.arch_name(device.capability))
+            self._kernel = Kernel(device, binary, "route")
+        self._launch = functools.lru_cache(MAX_PREPARED)(self._prepare)
+
+    def sort(self, routing: Routing, scratch: int, stream: int) -> None:
+        sizes = routing.routes, routing.per_token, routing.experts
+        launch = self._launch(*sizes, routing.group_size, routing.max_groups)
+        launch(stream, False, routing.chosen_experts, *routing.parts(scratch))
+
+    def _prepare(self, *sizes: int) -> Launch:
+        return Launch(self._kernel, 1, "4Q", struct.pack("<5I", *sizes))
 
 
-@functools.lru_cache(MAX_PREPARED)
-def _sorting_launch(router: Kernel, sizes: tuple[int, ...]) -> Launch:
-    return Launch(router, 1, "4Q", struct.pack("<5I", *sizes))
+class Groups(NamedTuple):
+    """The struct of groups.cuh."""
+
+    sorted: int = 0
+    order: int = 0
+    chosen_experts: int = 0
+    scales: int = 0
+    experts: int = 0
+    x_rows_per_route: int = 0
 
 
-def multiply_experts(
-    launcher: Hopper,
-    routing: Routing,
-    scratch: int,
-    matrices: tuple[TiledMatrix, ...],
-    rows: int,
-    x: int,
-    out: int,
-    stream: int,
-    allocate: Allocate | None = None,
-) -> None:
-    """Queue gate and up, or down. A matrix is experts of `rows`, each padded to whole tiles.
+class GroupedMatmul(NamedTuple):
+    """Gate and up, or down, for all routes. A matrix is experts of `rows`, padded to whole tiles.
 
-    `x` has a row for each sorted route, except that gate and up take a single token's one row as it
-    is. Their output is in the same order. That of down is weighted, and in the routes' own order.
+    The input has a row for each sorted route, except that gate and up take a single token's one row
+    as it is. Their output is in the same order. That of down is weighted, and in the routes' own.
     """
-    is_gated, is_single = len(matrices) == 2, routing.tokens == 1
-    kind = routing.group_size, len(matrices)
-    variant = next(v for v in HOPPER_GROUPED_MATMULS if (v.tokens, v.matrices) == kind)
-    evenly, *_ = schedules = _schedules(
-        rows, matrices[0].columns, routing.max_groups, launcher.device.sms
-    )
-    # One token's groups are all there, so they can be split evenly. Those of more may be empty.
-    schedule = evenly if is_single else schedules[-1]
-    shares_x = is_single and is_gated
-    sorted_groups, order = (0, 0) if is_single else routing.parts(scratch)[:2]
-    groups = Groups(
-        sorted_groups, order, routing.chosen_experts, routing.scales, routing.experts, not shares_x
-    )
-    matmul = Matmul(matrices, 1 if shares_x else routing.routes, is_gated=is_gated)
-    run = launcher.prepare_variant(matmul, variant, schedule, groups, rows)
-    run(x, (out,), stream, False, allocate)
 
+    routing: Routing
+    scratch: int  # What the router wrote.
+    matrices: tuple[TiledMatrix, ...]
+    rows: int
 
-@functools.lru_cache(MAX_PREPARED)
-def _schedules(rows: int, columns: int, groups: int, sms: int) -> tuple[Schedule, ...]:
-    return tuple(split(rows, columns, groups, sms))
+    @property
+    def is_gated(self) -> bool:
+        return len(self.matrices) == 2
+
+    @property
+    def shares_input(self) -> bool:
+        return self.is_gated and self.routing.tokens == 1
+
+    @property
+    def groups(self) -> Groups:
+        routing = self.routing
+        sorting = (0, 0) if routing.tokens == 1 else routing.parts(self.scratch)[:2]
+        routes = routing.chosen_experts, routing.scales
+        return Groups(*sorting, *routes, routing.experts, not self.shares_input)

@@ -4,24 +4,25 @@ import functools
 import itertools
 import struct
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
 from unweight.cuda.build import compiler
 from unweight.cuda.driver import Device
+from unweight.cuda.grouped import GroupedMatmul, Groups, Router
 from unweight.cuda.huffman import HuffmanDecoder
 from unweight.cuda.kernel import MAX_PREPARED, TENSOR_MAP_BYTES, Kernel, Launch, tensor_map
 from unweight.cuda.matmul import MAX_MATRICES, Matmul, PreparedMatmul
-from unweight.cuda.schedule import Schedule, choose, kernels_to_tune
+from unweight.cuda.schedule import Schedule, choose, kernels_to_tune, split
 from unweight.cuda.tiles import TILE_ROWS, TiledMatrix
 from unweight.cuda.variants import (
-    GROUP_SIZES,
     HOPPER_ARCH,
     HOPPER_DECODE,
-    HOPPER_ROUTER,
+    HOPPER_GROUPED_MATMULS,
     HUFFMAN_DECODER,
+    ROUTER,
     VARIANTS,
     HopperVariant,
     Variant,
+    group_sizes,
 )
 from unweight.cuda.workspace import Allocate, Workspaces
 
@@ -31,17 +32,6 @@ _OPERAND = struct.Struct("<5Q2IQ2I")
 _REST = struct.Struct("<4Q2I2I5I")
 _NO_OPERAND = _OPERAND.pack(*[0] * 9, 0xFFFFFFFF)  # Its first row tile is never reached.
 _DECODE = struct.Struct("<2I5Q2I")
-
-
-class Groups(NamedTuple):
-    """The struct of groups.cuh."""
-
-    sorted: int = 0
-    order: int = 0
-    chosen_experts: int = 0
-    scales: int = 0
-    experts: int = 0
-    x_rows_per_route: int = 0
 
 
 class Hopper:
@@ -64,6 +54,7 @@ class Hopper:
         self.variants = tuple(variants)
         self.workspaces = Workspaces(device)
         self.huffman = HuffmanDecoder(device, HUFFMAN_DECODER in variants, shares_sm=True)
+        self.router = Router(device, ROUTER in variants)
         self._wait_limit_ms = wait_limit_ms
 
         def load(variant: Variant, entry: str) -> Kernel:
@@ -71,8 +62,6 @@ class Hopper:
             return Kernel(device, binary, entry, shares_sm=entry == "matmul")
 
         self._matmuls = {v: load(v, "matmul") for v in variants if isinstance(v, HopperVariant)}
-        if HOPPER_ROUTER in variants:
-            self.router = load(HOPPER_ROUTER, "route")
         if HOPPER_DECODE in variants:
             self._decode = load(HOPPER_DECODE, "decode")
             self._gather = load(HOPPER_DECODE, "gather")
@@ -80,8 +69,7 @@ class Hopper:
         self.tiles = tuple(tile for tile in ("palette", "exponent") if self._offered(tile))
         # Beyond one tile of tokens, gating would rebuild every weight twice as often.
         self.max_gated_tokens = max((v.tokens for v in self._offered("palette", 2)), default=0)
-        grouped = [v.tokens for v in self._matmuls if v.is_grouped and HOPPER_ROUTER in variants]
-        self.group_sizes = tuple(size for size in GROUP_SIZES if grouped.count(size) == 2)
+        self.group_sizes = group_sizes(variants)
         self.prepare = functools.lru_cache(MAX_PREPARED)(self._prepare)
         self.prepare_variant = functools.lru_cache(MAX_PREPARED)(self._prepare_variant)
         self._dense_launch = functools.lru_cache(MAX_PREPARED)(self._prepare_dense)
@@ -142,6 +130,25 @@ class Hopper:
 
         return run
 
+    def multiply_experts(
+        self,
+        request: GroupedMatmul,
+        x: int,
+        out: int,
+        stream: int,
+        allocate: Allocate | None = None,
+    ) -> None:
+        routing, _, matrices, rows = request
+        kind = routing.group_size, len(matrices)
+        variant = next(v for v in HOPPER_GROUPED_MATMULS if (v.tokens, v.matrices) == kind)
+        splits = _splits(rows, matrices[0].columns, routing.max_groups, self.device.sms)
+        # One token's groups are all there, so they can be split evenly. Those of more may be empty.
+        schedule = splits[0] if routing.tokens == 1 else splits[-1]
+        tokens = 1 if request.shares_input else routing.routes
+        matmul = Matmul(matrices, tokens, is_gated=request.is_gated)
+        run = self.prepare_variant(matmul, variant, schedule, request.groups, rows)
+        run(x, (out,), stream, False, allocate)
+
     def decode(self, weights: TiledMatrix, out: int, stream: int) -> None:
         self._dense_launch(weights, 0)(stream, False, 0, out)
 
@@ -154,3 +161,8 @@ class Hopper:
         if indices:
             return Launch(self._gather, indices, "2Q", fixed)
         return Launch(self._decode, weights.offsets.row_tiles * weights.offsets.steps, "2Q", fixed)
+
+
+@functools.lru_cache(MAX_PREPARED)
+def _splits(rows: int, columns: int, groups: int, sms: int) -> tuple[Schedule, ...]:
+    return tuple(split(rows, columns, groups, sms))

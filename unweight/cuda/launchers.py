@@ -4,13 +4,14 @@ from collections.abc import Callable, Collection
 from typing import Protocol
 
 from unweight.cuda.driver import Device
+from unweight.cuda.grouped import GroupedMatmul, Router
 from unweight.cuda.hopper import Hopper
 from unweight.cuda.huffman import HuffmanDecoder
 from unweight.cuda.matmul import Matmul, PreparedMatmul
 from unweight.cuda.tiles import TiledMatrix
 from unweight.cuda.triton_launch import Triton
 from unweight.cuda.variants import Variant
-from unweight.cuda.workspace import Workspaces
+from unweight.cuda.workspace import Allocate, Workspaces
 
 
 class Launcher(Protocol):
@@ -27,6 +28,7 @@ class Launcher(Protocol):
     group_sizes: tuple[int, ...]  # Of its grouped matmuls. Empty if it cannot run experts.
     tiles: tuple[str, ...]  # The kinds that its matmuls read.
     huffman: HuffmanDecoder
+    router: Router
     workspaces: Workspaces
 
     @property
@@ -36,6 +38,14 @@ class Launcher(Protocol):
     def kernels_to_tune(self, tokens: int) -> list[str]:
         """The values of `Matmul.kernel`, besides "auto", that could win at this many tokens."""
 
+    def multiply_experts(
+        self,
+        request: GroupedMatmul,
+        x: int,
+        out: int,
+        stream: int,
+        allocate: Allocate | None = None,
+    ) -> None: ...
     def decode(self, weights: TiledMatrix, out: int, stream: int) -> None: ...
     def gather(
         self, weights: TiledMatrix, indices: int, count: int, out: int, stream: int

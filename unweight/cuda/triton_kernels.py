@@ -1,6 +1,7 @@
 """The Triton kernels. They read the same tiles as the Hopper ones, so either can take over.
 
-This is Triton's language and not Python: it is compiled, never called.
+This is Triton's language and not Python: it is compiled, never called. A `matrix` is the tuple that
+`TiledMatrix.parts` gives.
 """
 
 import triton
@@ -10,6 +11,7 @@ import triton.language as tl
 PLANE_WORDS = tl.constexpr(1024)
 CODE_WORDS = tl.constexpr(1024 + 8)
 SLAB_WORDS = tl.constexpr(128)
+GROUP_WORDS = tl.constexpr(4)  # The Group of csrc/cuda/groups.cuh.
 
 
 @triton.jit
@@ -47,25 +49,30 @@ def _weave(low, high):
 
 
 @triton.jit
-def _rebuild(
-    low, high_parts, tables, side_starts, side, rows, steps, slab, step, COUNT: tl.constexpr
-):
-    """COUNT blocks of 16 x 64 weights, given each one's slab and step. See `_row_in_slab`."""
+def _rebuild(matrix, slab, step, COUNT: tl.constexpr):
+    """COUNT blocks of 16 x 64 weights, given each one's slab and step. See `_row_in_slab`.
+
+    A step past the end reads nothing, and its weights are finite because their low bytes are zero.
+    """
+    low, high_parts, tables, side_starts, side, rows, steps = matrix
     slab, step = slab[:, None, None], step[:, None, None]
     lane, slice_ = tl.arange(0, 32)[None, :, None], tl.arange(0, 4)[None, None, :]
+    is_inside = step < steps
     number = slab // 8 * steps + step
     high_part = high_parts + number.to(tl.int64) * CODE_WORDS
     word = (slab % 8 * 32 + lane) * 4 + slice_
-    codes = tl.load(high_part + word)
+    codes = tl.load(high_part + word, is_inside, 0)
     # The last row of tiles leaves the slabs that have no rows out of its low planes.
     plane_words = tl.minimum(tl.cdiv(rows, 16) - slab // 8 * 8, 8) * SLAB_WORDS
     first_low = (
         low + (slab // 8 * steps).to(tl.int64) * (2 * PLANE_WORDS) + 2 * step * plane_words + word
     )
 
-    flags, pair_bit = tl.load(high_part + PLANE_WORDS + slab % 8), (1 << lane // 4).to(tl.uint32)
+    flags = tl.load(high_part + PLANE_WORDS + slab % 8, is_inside, 0)
+    pair_bit = (1 << lane // 4).to(tl.uint32)
     verbatim = flags & pair_bit != 0
-    entry = tl.load(side_starts + number) + (flags >> 8) + _count_bits(flags & (pair_bit - 1))
+    first_entry = tl.load(side_starts + number, is_inside, 0)
+    entry = first_entry + (flags >> 8) + _count_bits(flags & (pair_bit - 1))
     rest = tl.load(side + entry.to(tl.int64) * 16 + (lane % 4 * 4 + slice_), verbatim, 0)
 
     table_low, table_high = tl.load(tables + 2 * slab), tl.load(tables + 2 * slab + 1)
@@ -73,8 +80,8 @@ def _rebuild(
     first = _permute(table_low, table_high, indices) | codes & 0x80808080
     second = _permute(table_low, table_high, indices >> 16) | codes << 4 & 0x80808080
     weights = tl.join(
-        _weave(tl.load(first_low), tl.where(verbatim, codes, first)),
-        _weave(tl.load(first_low + plane_words), tl.where(verbatim, rest, second)),
+        _weave(tl.load(first_low, is_inside, 0), tl.where(verbatim, codes, first)),
+        _weave(tl.load(first_low + plane_words, is_inside, 0), tl.where(verbatim, rest, second)),
     )
     # Axes: block, pair, lane of the four, slice, row of the pair, column of the two, half.
     weights = tl.reshape(weights, (COUNT, 8, 4, 4, 2, 2, 2))
@@ -88,77 +95,108 @@ def _row_in_slab(index):
 
 
 @triton.jit
-def matmul(
-    x, out, low, high_parts, tables, side_starts, side, rows, steps, bias,
-    tokens, octets, out_stride, has_bias,
-    TOKENS: tl.constexpr, SLABS: tl.constexpr, STEPS: tl.constexpr,
-):  # fmt: skip
+def _multiply(
+    matrix, first_slab, x_rows, is_token, columns, SLABS: tl.constexpr, STEPS: tl.constexpr
+):
+    """The FP32 sums of SLABS slabs, with a column for each of `x_rows`. See `_rows_of`."""
     tl.static_assert(SLABS == 1 or STEPS == 1)
-    token_tiles = tl.cdiv(tokens, TOKENS)
-    first_slab = tl.program_id(0) // token_tiles * SLABS
-    token = tl.program_id(0) % token_tiles * TOKENS + tl.arange(0, TOKENS)
-    columns = octets * 8  # This shows the compiler that rows are aligned.
-    block = tl.arange(0, SLABS * STEPS)
-    x_rows = x + token.to(tl.int64) * columns
-
+    steps, block = matrix[6], tl.arange(0, SLABS * STEPS)
     if STEPS == 1:
-        sums = tl.zeros((SLABS * 16, TOKENS), tl.float32)
+        sums = tl.zeros((SLABS * 16, x_rows.shape[0]), tl.float32)
         for step in range(steps):
-            weights = _rebuild(
-                low,
-                high_parts,
-                tables,
-                side_starts,
-                side,
-                rows,
-                steps,
-                first_slab + block,
-                step + 0 * block,
-                SLABS,
-            )
+            weights = _rebuild(matrix, first_slab + block, step + 0 * block, SLABS)
             column = step * 64 + tl.arange(0, 64)[:, None]
-            inputs = tl.load(x_rows[None, :] + column, (column < columns) & (token < tokens), 0)
+            inputs = tl.load(x_rows[None, :] + column, (column < columns) & is_token, 0)
             sums = tl.dot(tl.reshape(weights, (SLABS * 16, 64)), inputs, sums)
     else:
-        parts = tl.zeros((STEPS, 16, TOKENS), tl.float32)
+        parts = tl.zeros((STEPS, 16, x_rows.shape[0]), tl.float32)
         for first_step in range(0, steps, STEPS):
             step = first_step + block
-            last = tl.minimum(step, steps - 1)
-            weights = _rebuild(
-                low,
-                high_parts,
-                tables,
-                side_starts,
-                side,
-                rows,
-                steps,
-                first_slab + 0 * block,
-                last,
-                STEPS,
-            )
-            # A step past the end repeats the last, whose weights may not be finite.
-            weights = tl.where(step[:, None, None] < steps, weights, 0)
+            weights = _rebuild(matrix, first_slab + 0 * block, step, STEPS)
             column = step[:, None, None] * 64 + tl.arange(0, 64)[None, :, None]
-            inputs = tl.load(
-                x_rows[None, None, :] + column, (column < columns) & (token < tokens), 0
-            )
+            inputs = tl.load(x_rows[None, None, :] + column, (column < columns) & is_token, 0)
             parts = tl.dot(weights, inputs, parts)
         sums = tl.sum(parts, 0)
+    return sums
 
+
+@triton.jit
+def _rows_of(first_slab, SLABS: tl.constexpr):
+    """The matrix's row for each row of sums."""
     index = tl.arange(0, SLABS * 16)[:, None]
-    row = (first_slab + index // 16) * 16 + _row_in_slab(index)
-    sums += tl.load(bias + row, (row < rows) & (has_bias != 0), 0).to(tl.float32)
-    target = out + token.to(tl.int64)[None, :] * out_stride + row
+    return (first_slab + index // 16) * 16 + _row_in_slab(index)
+
+
+@triton.jit
+def matmul(
+    x, outs, matrices, biases, first_row_tiles, tokens, octets,
+    TOKENS: tl.constexpr, SLABS: tl.constexpr, STEPS: tl.constexpr,
+):  # fmt: skip
+    """Multiplies up to three matrices by one `x`. Their tiles of rows are numbered end to end."""
+    token_tiles = tl.cdiv(tokens, TOKENS)
+    row_tile = tl.program_id(0) // token_tiles
+    token = tl.program_id(0) % token_tiles * TOKENS + tl.arange(0, TOKENS)
+    out, matrix, bias, first_row_tile = outs[0], matrices[0], biases[0], first_row_tiles[0]
+    for i in tl.static_range(1, len(matrices)):
+        if row_tile >= first_row_tiles[i]:
+            out, matrix, bias, first_row_tile = outs[i], matrices[i], biases[i], first_row_tiles[i]
+
+    first_slab, rows = (row_tile - first_row_tile) * SLABS, matrix[5]
+    columns = octets * 8  # This shows the compiler that rows are aligned.
+    x_rows = x + token.to(tl.int64) * columns
+    sums = _multiply(matrix, first_slab, x_rows, token < tokens, columns, SLABS, STEPS)
+
+    row = _rows_of(first_slab, SLABS)
+    sums += tl.load(bias + row, (row < rows) & (bias.to(tl.int64) != 0), 0).to(tl.float32)
+    target = out + token.to(tl.int64)[None, :] * (rows + rows % 2) + row
     tl.store(target, sums.to(tl.bfloat16), (row < rows) & (token < tokens))
 
 
 @triton.jit
-def decode(
-    indices, out, low, high_parts, tables, side_starts, side, rows, steps, columns, out_stride,
-    GATHER: tl.constexpr, STEPS: tl.constexpr,
+def grouped(
+    x, out, groups, order, chosen_experts, scales, experts, x_rows_per_route,
+    matrices, rows, octets,
+    TOKENS: tl.constexpr, SLABS: tl.constexpr, STEPS: tl.constexpr,
 ):  # fmt: skip
+    """Multiplies each group of routes by its expert's `rows`: of gate and up, or of down.
+
+    csrc/cuda/groups.cuh explains the six parameters after `out`.
+    """
+    row_tiles = tl.cdiv(rows, SLABS * 16)
+    group, row_tile = tl.program_id(0) // row_tiles, tl.program_id(0) % row_tiles
+    is_sorted = groups.to(tl.int64) != 0
+    if is_sorted:
+        fields = groups + group * GROUP_WORDS
+        expert, first, count = tl.load(fields), tl.load(fields + 1), tl.load(fields + 2)
+    else:
+        chosen = tl.load(chosen_experts + group)
+        is_here = (chosen >= 0) & (chosen < experts)
+        expert, first, count = chosen.to(tl.int32), group, is_here.to(tl.int32)
+    if count == 0:
+        return
+
+    first_slab = expert * tl.cdiv(rows, 128) * 8 + row_tile * SLABS
+    position, is_route = first + tl.arange(0, TOKENS), tl.arange(0, TOKENS) < count
+    columns = octets * 8
+    x_rows = x + (position * x_rows_per_route).to(tl.int64) * columns
+    sums = _multiply(matrices[0], first_slab, x_rows, is_route, columns, SLABS, STEPS)
+    if len(matrices) == 2:
+        sums *= tl.sigmoid(sums)
+        sums *= _multiply(matrices[1], first_slab, x_rows, is_route, columns, SLABS, STEPS)
+        out_row = position
+    else:
+        out_row = tl.where(is_sorted, tl.load(order + position, is_route & is_sorted, 0), position)
+        sums *= tl.load(scales + out_row, is_route, 0)
+
+    row = _rows_of(row_tile * SLABS, SLABS)
+    target = out + out_row.to(tl.int64)[None, :] * (rows + rows % 2) + row
+    tl.store(target, sums.to(tl.bfloat16), (row < rows) & is_route)
+
+
+@triton.jit
+def decode(indices, out, matrix, columns, out_stride, GATHER: tl.constexpr, STEPS: tl.constexpr):
     """A program decodes STEPS steps of a slab, and stores all its rows or the one wanted."""
-    groups = tl.cdiv(steps, STEPS)
+    rows, groups = matrix[5], tl.cdiv(matrix[6], STEPS)
     item = tl.program_id(0) // groups
     step = tl.program_id(0) % groups * STEPS + tl.arange(0, STEPS)
     slab = item
@@ -166,18 +204,7 @@ def decode(
         wanted = tl.load(indices + item)
         is_bad = ((wanted < 0) | (wanted >= rows)).to(tl.int32)
         slab = _unless_trapped(is_bad, (wanted // 16).to(tl.int32))
-    weights = _rebuild(
-        low,
-        high_parts,
-        tables,
-        side_starts,
-        side,
-        rows,
-        steps,
-        slab + 0 * step,
-        tl.minimum(step, steps - 1),
-        STEPS,
-    )
+    weights = _rebuild(matrix, slab + 0 * step, step, STEPS)
     row = slab * 16 + _row_in_slab(tl.arange(0, 16))[None, :, None]
     column = step[:, None, None] * 64 + tl.arange(0, 64)[None, None, :]
     if GATHER:

@@ -1,31 +1,38 @@
 """Launches the Triton kernels."""
 
 import functools
+import itertools
 import struct
 from collections.abc import Collection, Sequence
 
 from unweight.codec.layout import SLAB_ROWS, ceil_div
 from unweight.cuda.build import compiler
 from unweight.cuda.driver import Device
+from unweight.cuda.grouped import GroupedMatmul, Router
 from unweight.cuda.huffman import HuffmanDecoder
 from unweight.cuda.kernel import MAX_PREPARED, Kernel, Launch
-from unweight.cuda.matmul import Matmul, PreparedMatmul
+from unweight.cuda.matmul import MAX_MATRICES, Matmul, PreparedMatmul
 from unweight.cuda.tiles import INPUT_ALIGNMENT, TiledMatrix
 from unweight.cuda.variants import (
     HUFFMAN_DECODER,
+    ROUTER,
     TRITON_DECODE,
     TRITON_DECODE_STEPS,
     TRITON_GATHER,
+    TRITON_GROUPED_MATMULS,
     TRITON_MATMULS,
     VARIANTS,
+    Helper,
     TritonVariant,
     Variant,
+    group_sizes,
 )
 from unweight.cuda.workspace import Allocate, Workspaces
 
-# The parameters of triton_kernels.py, after the two addresses that change with each call.
-_MATMUL = struct.Struct("<5Q2IQ4I")
-_DECODE = struct.Struct("<5Q2I2I")
+# The parameters of triton_kernels.py, after those that change with each call.
+_MATRIX = "5Q2I"
+_MATMUL = struct.Struct(f"<{_MATRIX * MAX_MATRICES}{MAX_MATRICES}Q{MAX_MATRICES}I2I")
+_DECODE = struct.Struct(f"<{_MATRIX}2I")
 
 
 class Triton:
@@ -38,7 +45,6 @@ class Triton:
     # These kernels rebuild a tile for every 128 tokens, so cuBLAS is expected to win sooner.
     max_fused_tokens = 512
     max_gated_tokens = 0
-    group_sizes: tuple[int, ...] = ()
     tiles: tuple[str, ...] = ("palette",)
 
     def __init__(
@@ -51,16 +57,17 @@ class Triton:
         self.variants = tuple(variants)
         self.workspaces = Workspaces(device)
         self.huffman = HuffmanDecoder(device, HUFFMAN_DECODER in variants)
+        self.router = Router(device, ROUTER in variants)
+        self.group_sizes = group_sizes(variants)
         self._matmuls = [variant for variant in TRITON_MATMULS if variant in variants]
         arch = compiler.arch_name(device.capability)
         self._kernels: dict[Variant, Kernel] = {
-            v: Kernel(
-                device, compiler.binary(v, arch), "matmul" if v in self._matmuls else "decode"
-            )
+            v: Kernel(device, compiler.binary(v, arch), _entry(v))
             for v in variants
-            if v != HUFFMAN_DECODER
+            if isinstance(v, TritonVariant | Helper)
         }
         self.prepare = functools.lru_cache(MAX_PREPARED)(self._prepare)
+        self._grouped_launch = functools.lru_cache(MAX_PREPARED)(self._prepare_grouped)
         self._dense_launch = functools.lru_cache(MAX_PREPARED)(self._prepare_dense)
 
     def kernels_to_tune(self, tokens: int) -> list[str]:
@@ -75,15 +82,18 @@ class Triton:
         return self.prepare_variant(matmul, (*named, *wide_enough, self._matmuls[-1])[0])
 
     def prepare_variant(self, matmul: Matmul, variant: TritonVariant) -> PreparedMatmul:
-        """Each matrix has a launch of its own, and none starts early."""
-        tokens, launches = matmul.tokens, []
-        biases = matmul.biases or (0,) * len(matmul.matrices)
-        for matrix, bias in zip(matmul.matrices, biases, strict=True):
-            row_tiles = ceil_div(matrix.rows, variant.slabs * SLAB_ROWS)
-            sizes = tokens, matrix.input_stride // INPUT_ALIGNMENT, matrix.output_stride
-            fixed = _MATMUL.pack(*matrix.parts(), bias, *sizes, bias != 0)
-            blocks = row_tiles * ceil_div(tokens, variant.tokens)
-            launches.append(Launch(self._kernels[variant], blocks, "2Q", fixed))
+        """All the matrices share one launch, which never starts early."""
+        matrices, tokens = matmul.matrices, matmul.tokens
+        # A matrix that is absent has no rows, so no program reaches its first.
+        absent = (0,) * (MAX_MATRICES - len(matrices))
+        counts = [*(_row_tiles(matrix.rows, variant) for matrix in matrices), *absent]
+        *first_row_tiles, row_tiles = itertools.accumulate(counts, initial=0)
+        parts = [p for matrix in (*matrices, *matrices[:1] * len(absent)) for p in matrix.parts()]
+        biases = *(matmul.biases or (0,) * len(matrices)), *absent
+        octets = matrices[0].input_stride // INPUT_ALIGNMENT
+        fixed = _MATMUL.pack(*parts, *biases, *first_row_tiles, tokens, octets)
+        blocks = row_tiles * ceil_div(tokens, variant.tokens)
+        launch = Launch(self._kernels[variant], blocks, f"Q{MAX_MATRICES}Q", fixed)
 
         def run(
             x: int,
@@ -92,10 +102,31 @@ class Triton:
             early: bool = False,
             allocate: Allocate | None = None,
         ) -> None:
-            for launch, out in zip(launches, outs, strict=True):
-                launch(stream, False, x, out)
+            launch(stream, False, x, *outs, *absent)
 
         return run
+
+    def multiply_experts(
+        self,
+        request: GroupedMatmul,
+        x: int,
+        out: int,
+        stream: int,
+        allocate: Allocate | None = None,
+    ) -> None:
+        routing, _, matrices, rows = request
+        launch = self._grouped_launch(matrices, rows, routing.group_size, routing.max_groups)
+        launch(stream, False, x, out, *request.groups)
+
+    def _prepare_grouped(
+        self, matrices: tuple[TiledMatrix, ...], rows: int, group_size: int, groups: int
+    ) -> Launch:
+        kind = group_size, len(matrices)
+        variant = next(v for v in TRITON_GROUPED_MATMULS if (v.tokens, v.matrices) == kind)
+        parts = [part for matrix in matrices for part in matrix.parts()]
+        octets = matrices[0].input_stride // INPUT_ALIGNMENT
+        fixed = struct.pack(f"<{_MATRIX * len(matrices)}2I", *parts, rows, octets)
+        return Launch(self._kernels[variant], groups * _row_tiles(rows, variant), "6Q2I", fixed)
 
     def decode(self, weights: TiledMatrix, out: int, stream: int) -> None:
         self._dense_launch(weights, 0)(stream, False, 0, out)
@@ -110,3 +141,13 @@ class Triton:
         blocks = items * ceil_div(weights.offsets.steps, TRITON_DECODE_STEPS)
         fixed = _DECODE.pack(*weights.parts(), weights.columns, weights.dense_stride)
         return Launch(kernel, blocks, "2Q", fixed)
+
+
+def _row_tiles(rows: int, variant: TritonVariant) -> int:
+    return ceil_div(rows, variant.slabs * SLAB_ROWS)
+
+
+def _entry(variant: TritonVariant | Helper) -> str:
+    if isinstance(variant, Helper):
+        return "decode"
+    return "grouped" if variant.is_grouped else "matmul"

@@ -1,5 +1,6 @@
 """The short list of kernels that are built."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from unweight import _native
@@ -59,15 +60,24 @@ class TritonVariant(NamedTuple):
     slabs: int
     steps: int
     warps: int
+    stages: int  # Triton's `num_stages`.
+    matrices: int = 1  # Two for an expert's gate and up in one pass.
+    is_grouped: bool = False
 
     @property
     def name(self) -> str:
-        return f"triton_matmul_t{self.tokens}"
+        kind = "grouped" + "_gated" * (self.matrices == 2) if self.is_grouped else "matmul"
+        return f"triton_{kind}_t{self.tokens}"
 
     @property
     def kernel(self) -> str:
         """Its name in a plan."""
         return f"t{self.tokens}"
+
+    @property
+    def wrapping_columns(self) -> int:
+        """Enough for the loop to fill a buffer a second time, and to end on a part of a turn."""
+        return (self.stages // 2 * self.steps + 1) * TILE_COLUMNS
 
 
 class Helper(NamedTuple):
@@ -93,11 +103,10 @@ HOPPER_MATMULS = tuple(
 HOPPER_WAITING_MATMULS = tuple(v._replace(overlaps=False) for v in HOPPER_MATMULS if v.overlaps)
 HOPPER_EXPONENT_MATMULS = tuple(v._replace(tile="exponent") for v in HOPPER_MATMULS)
 HOPPER_GATED_MATMULS = tuple(v._replace(matrices=2) for v in HOPPER_MATMULS[:-1])
-GROUP_SIZES = (8, 32, 128)
 HOPPER_GROUPED_MATMULS = tuple(
     v._replace(matrices=matrices, is_grouped=True)
     for v in HOPPER_MATMULS
-    if v.tokens in GROUP_SIZES
+    if v.tokens in (8, 32, 128)
     for matrices in (2, 1)
 )
 ALL_HOPPER_MATMULS = (
@@ -108,16 +117,22 @@ ALL_HOPPER_MATMULS = (
     *HOPPER_GROUPED_MATMULS,
 )
 MAX_EXPERTS = 4095
-HOPPER_ROUTER = CudaHelper("route", 256, 2 * 4 * (MAX_EXPERTS + 1))
+ROUTER = CudaHelper("route", 256, 2 * 4 * (MAX_EXPERTS + 1))
 HOPPER_DECODE = CudaHelper("decode", 256, 0)
 HUFFMAN_DECODER = CudaHelper("huffman", 512, 4096)
 
 # With few tokens a program takes one slab and its warps share the columns, so that even a short
-# matrix gives every SM some work.
+# matrix gives every SM some work. The side entries' address comes from a load, so Triton halves the
+# stages after the first between the two: five give two buffers, and three only one.
 TRITON_MATMULS = (
-    TritonVariant(16, 1, 4, 4),
-    TritonVariant(64, 4, 1, 4),
-    TritonVariant(128, 8, 1, 8),
+    TritonVariant(16, 1, 4, 4, 5),
+    TritonVariant(64, 4, 1, 4, 3),
+    TritonVariant(128, 8, 1, 8, 3),
+)
+TRITON_GROUPED_MATMULS = tuple(
+    v._replace(matrices=matrices, is_grouped=True)
+    for v in TRITON_MATMULS[:2]
+    for matrices in (2, 1)
 )
 TRITON_DECODE = Helper("triton_decode")
 TRITON_GATHER = Helper("triton_gather")
@@ -125,11 +140,26 @@ TRITON_DECODE_STEPS = 4
 
 # In the order of the self-check, where a kernel comes after those that its check relies on.
 VARIANTS: dict[str, tuple[Variant, ...]] = {
-    "hopper": (HOPPER_DECODE, HUFFMAN_DECODER, HOPPER_ROUTER, *ALL_HOPPER_MATMULS),
-    "triton": (TRITON_DECODE, TRITON_GATHER, HUFFMAN_DECODER, *TRITON_MATMULS),
+    "hopper": (HOPPER_DECODE, HUFFMAN_DECODER, ROUTER, *ALL_HOPPER_MATMULS),
+    "triton": (
+        TRITON_DECODE,
+        TRITON_GATHER,
+        HUFFMAN_DECODER,
+        ROUTER,
+        *TRITON_MATMULS,
+        *TRITON_GROUPED_MATMULS,
+    ),
 }
 # A backend can run only if it has one variant from each of these.
 REQUIRED: dict[str, tuple[tuple[Variant, ...], ...]] = {
     "hopper": ((HOPPER_DECODE,), HOPPER_MATMULS),
     "triton": ((TRITON_DECODE,), (TRITON_GATHER,), TRITON_MATMULS),
 }
+
+
+def group_sizes(variants: Collection[Variant]) -> tuple[int, ...]:
+    """The sizes of group that these can run: each needs the router, a gated matmul and down's."""
+    sizes = [
+        v.tokens for v in variants if isinstance(v, HopperVariant | TritonVariant) and v.is_grouped
+    ]
+    return tuple(sorted({s for s in sizes if sizes.count(s) == 2})) if ROUTER in variants else ()

@@ -10,15 +10,27 @@ from pathlib import Path
 from typing import Any
 
 from unweight.cuda.build.binaries import Binary, missing_extra
+from unweight.cuda.matmul import MAX_MATRICES
 from unweight.cuda.variants import TRITON_DECODE_STEPS, TRITON_GATHER, Helper, TritonVariant
 from unweight.errors import UnweightError
 
-_POINTERS = {
-    **dict.fromkeys(("low", "high_parts", "tables", "side_starts", "side"), "*u32"),
-    **dict.fromkeys(("x", "bias", "out"), "*bf16"),
+# A type that ends in this is a multiple of 16, as in Triton's own ahead-of-time compiler.
+_ALIGNED = ":16"
+_MATRIX = ("*u32:16", "*u32:16", "*u32:16", "*u32", "*u32:16", "i32", "i32")
+# The parameters that are not i32.
+_TYPES = {
+    "x": "*bf16:16",
+    "out": "*bf16",
+    "outs": ("*bf16",) * MAX_MATRICES,
+    "biases": ("*bf16",) * MAX_MATRICES,
+    "first_row_tiles": ("i32",) * MAX_MATRICES,
+    "matrix": _MATRIX,
     "indices": "*i64",
+    "groups": "*i32",
+    "order": "*i32",
+    "chosen_experts": "*i64",
+    "scales": "*fp32",
 }
-_ALIGNED = ("low", "high_parts", "tables", "side", "x")
 
 
 def build(variant: TritonVariant | Helper, arch: str) -> Binary:
@@ -26,33 +38,42 @@ def build(variant: TritonVariant | Helper, arch: str) -> Binary:
         from unweight.cuda import triton_kernels
     except ImportError:
         raise missing_extra("Triton") from None
+    types = dict(_TYPES)
     if isinstance(variant, TritonVariant):
-        kernel, warps = triton_kernels.matmul, variant.warps
+        kernel = triton_kernels.grouped if variant.is_grouped else triton_kernels.matmul
+        types["matrices"] = (_MATRIX,) * (variant.matrices if variant.is_grouped else MAX_MATRICES)
         constants = {"TOKENS": variant.tokens, "SLABS": variant.slabs, "STEPS": variant.steps}
+        options = {"num_warps": variant.warps, "num_stages": variant.stages}
     else:
-        kernel, warps = triton_kernels.decode, TRITON_DECODE_STEPS
+        kernel = triton_kernels.decode
         constants = {"GATHER": variant == TRITON_GATHER, "STEPS": TRITON_DECODE_STEPS}
-    types = {name: _POINTERS.get(name, "i32") for name in kernel.arg_names}
-    compiled = compile_kernel(kernel, types, constants, _ALIGNED, 80, num_warps=warps, num_stages=3)
-    ptx = compiled.asm["ptx"]
+        options = {"num_warps": TRITON_DECODE_STEPS}
+    compiled = compile_kernel(kernel, types, constants, 80, **options)
+    ptx, threads = compiled.asm["ptx"], 32 * options["num_warps"]
     cubin, log = _assemble(variant.name, ptx, arch)
-    return Binary(variant.name, ptx, cubin, 32 * warps, compiled.metadata.shared, log)
+    return Binary(variant.name, ptx, cubin, threads, compiled.metadata.shared, log)
 
 
 def compile_kernel(
-    kernel: Any,
-    types: dict[str, str],
-    constants: dict[str, int],
-    aligned: tuple[str, ...],
-    capability: int,
-    **options: int,
+    kernel: Any, types: dict[str, Any], constants: dict[str, int], capability: int, **options: int
 ) -> Any:
-    """`aligned` names the arguments that are multiples of 16."""
+    """`types` has Triton's name for the type of each parameter but an i32, or a tuple of them."""
     import triton
     from triton.backends.compiler import GPUTarget
 
-    signature = {n: "constexpr" if n in constants else types[n] for n in kernel.arg_names}
-    hints = {(i,): [["tt.divisibility", 16]] for i, n in enumerate(signature) if n in aligned}
+    hints = {}
+
+    def without_hints(kind: Any, *path: int) -> Any:
+        if isinstance(kind, tuple):
+            return tuple(without_hints(part, *path, i) for i, part in enumerate(kind))
+        if kind.endswith(_ALIGNED):
+            hints[path] = [["tt.divisibility", 16]]
+        return kind.removesuffix(_ALIGNED)
+
+    signature = {
+        name: "constexpr" if name in constants else without_hints(types.get(name, "i32"), i)
+        for i, name in enumerate(kernel.arg_names)
+    }
     source = triton.compiler.ASTSource(kernel, signature, constants, hints)
     return triton.compile(
         source, GPUTarget("cuda", capability, 32), {"enable_fp_fusion": False, **options}
@@ -65,7 +86,7 @@ def _assemble(name: str, ptx: str, arch: str) -> tuple[bytes, str]:
     ptxas = get_ptxas(int(arch.removeprefix("sm_").rstrip("a"))).path
     with tempfile.TemporaryDirectory() as folder:
         source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
-        source.write_text(ptx)
+        source.write_text(ptx, "utf-8")
         command = [ptxas, "-v", f"--gpu-name={arch}", str(source), "-o", str(cubin)]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         if result.returncode:

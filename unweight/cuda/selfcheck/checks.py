@@ -1,9 +1,10 @@
 """The check of each variant against NumPy."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from unweight.codec.layout import SLAB_ROWS
 from unweight.cuda.driver import Device, DriverError
 from unweight.cuda.launchers import LAUNCHERS, Launcher
 from unweight.cuda.schedule import Schedule, schedules
@@ -17,8 +18,8 @@ from unweight.cuda.selfcheck.trial import (
     to_bits,
 )
 from unweight.cuda.variants import (
-    HOPPER_ROUTER,
     HUFFMAN_DECODER,
+    ROUTER,
     TRITON_DECODE,
     TRITON_GATHER,
     VARIANTS,
@@ -45,8 +46,8 @@ def prerequisites(backend: str, variant: Variant) -> tuple[Variant, ...]:
     """The other variants that its check runs."""
     if variant == HUFFMAN_DECODER:
         return VARIANTS[backend][:1]
-    if isinstance(variant, HopperVariant) and variant.is_grouped:
-        return (HOPPER_ROUTER,)
+    if isinstance(variant, HopperVariant | TritonVariant) and variant.is_grouped:
+        return (ROUTER,)
     if isinstance(variant, HopperVariant) and variant.tile == "exponent":
         return (HUFFMAN_DECODER,)
     return ()
@@ -74,16 +75,15 @@ def judge(
     return Verdict(True, "passed")
 
 
-def check(launcher: Any, variant: Variant) -> None:
-    if isinstance(variant, TritonVariant):
-        trial = Trial(launcher, _weights(201))
-        trial.check_product(_normal(variant.tokens + 3, COLUMNS), _normal(201), (variant,), runs=2)
-    elif variant == HOPPER_ROUTER:
+def check(launcher: Launcher, variant: Variant) -> None:
+    if variant == ROUTER:
         fused.check_router(launcher)
-    elif not isinstance(variant, HopperVariant):
+    elif not isinstance(variant, HopperVariant | TritonVariant):
         _check_decoder(launcher, variant)
     elif variant.is_grouped:
         fused.check_grouped(launcher, variant)
+    elif isinstance(variant, TritonVariant):
+        _check_triton_matmul(launcher, variant)
     elif variant.matrices == 2:
         fused.check_gated(launcher, variant)
     else:
@@ -94,10 +94,10 @@ def _normal(*shape: int) -> Bits:
     return to_bits(np.random.default_rng(shape).normal(0, 1, shape))
 
 
-def _weights(rows: int) -> Bits:
+def _weights(rows: int, columns: int = COLUMNS) -> Bits:
     """A ragged matrix, with rare exponents in its corners and here and there."""
     rng = np.random.default_rng(rows)
-    values = rng.normal(0, 0.02, (rows, COLUMNS))
+    values = rng.normal(0, 0.02, (rows, columns))
     values.flat[rng.integers(0, values.size, rows)] = 1e-12
     values[[0, 0, -1, -1], [0, 63, 64, -1]] = 3
     return to_bits(values)
@@ -114,6 +114,15 @@ def _check_matmul(launcher: Launcher, variant: HopperVariant) -> None:
     if not decoded_tile:  # The finest split has many blocks add up one tile.
         finest = next(schedules(variant, 201, COLUMNS, len(x), launcher.device.sms))
         Trial(launcher, _weights(201)).check_product(x, None, (variant, finest))
+
+
+def _check_triton_matmul(launcher: Launcher, variant: TritonVariant) -> None:
+    """Three matrices in one launch, over two tiles of tokens."""
+    columns = variant.wrapping_columns - 3
+    rows = SLAB_ROWS * variant.slabs + 9, 18, 10
+    trials = [Trial(launcher, _weights(count, columns)) for count in rows]
+    biases = _normal(rows[0]), None, _normal(rows[2])
+    check_products(trials, _normal(variant.tokens + 3, columns), biases, (variant,), runs=2)
 
 
 def _check_decoder(launcher: Launcher, variant: Variant) -> None:

@@ -1,19 +1,19 @@
-"""The checks of Hopper's router, and of its gated and grouped matmuls."""
+"""The checks of the router, and of the gated and grouped matmuls."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unweight.cuda import grouped
-from unweight.cuda.hopper import Hopper
+from unweight.cuda.grouped import GroupedMatmul, Routing
+from unweight.cuda.launchers import Launcher
 from unweight.cuda.memory import Allocation
 from unweight.cuda.schedule import Schedule
 from unweight.cuda.selfcheck import trial
 from unweight.cuda.selfcheck.trial import Bits, Floats, Trial, WrongAnswer, to_bits, to_floats
 from unweight.cuda.tiles import TILE_ROWS
-from unweight.cuda.variants import HopperVariant
+from unweight.cuda.variants import HopperVariant, TritonVariant
 
 EXPERTS = 3
-SIZE = 72  # Each expert is square, and ragged both ways.
+SIZE = 72  # An expert is ragged both ways.
 
 
 def _weights(rng: np.random.Generator, rows: int, columns: int) -> Bits:
@@ -30,7 +30,7 @@ def _expect_close(out: Bits, expected: Floats) -> None:
     trial.expect_close(out, expected, 2**-7 * np.abs(expected).max(1, keepdims=True))
 
 
-def check_gated(launcher: Hopper, variant: HopperVariant) -> None:
+def check_gated(launcher: Launcher, variant: HopperVariant) -> None:
     """One tile is whole, which wraps the ring, and the other is split."""
     rng, steps = np.random.default_rng(0), 4
     trials = [Trial(launcher, _weights(rng, 201, 64 * steps - 3)) for _ in range(2)]
@@ -43,23 +43,23 @@ def check_gated(launcher: Hopper, variant: HopperVariant) -> None:
 class _Routes:
     """Each token goes to experts 0 and 2, which leaves expert 1 empty."""
 
-    def __init__(self, launcher: Hopper, tokens: int, group_size: int) -> None:
+    def __init__(self, launcher: Launcher, tokens: int, group_size: int) -> None:
         rng, device = np.random.default_rng(0), launcher.device
         self.chosen = rng.permuted(np.tile(np.array([0, 2], np.int64), (tokens, 1)), axis=1).ravel()
         self.scales = rng.random(2 * tokens, np.float32)
         self._held = [Allocation.upload(device, array) for array in (self.chosen, self.scales)]
         addresses = self._held[0].address, self._held[1].address
-        self.routing = grouped.Routing(*addresses, tokens, 2, EXPERTS, (group_size,))
+        self.routing = Routing(*addresses, tokens, 2, EXPERTS, (group_size,))
         self.scratch = trial.poisoned(device, 1, self.routing.scratch_bytes // 2)
         self.order: NDArray[np.int64] = np.arange(2)
         if tokens > 1:
-            grouped.sort_routes(launcher, self.routing, self.scratch.address, 0)
+            launcher.router.sort(self.routing, self.scratch.address, 0)
             words = self.scratch.download().view(np.uint32).astype(np.int64)
             self.groups = words[: -4 * tokens].reshape(-1, 4)[:, :3]
             self.order, self.tokens = words[-4 * tokens :].reshape(2, -1)
 
 
-def check_router(launcher: Hopper) -> None:
+def check_router(launcher: Launcher) -> None:
     routes = _Routes(launcher, 11, 8)
     is_right = (
         sorted(routes.order) == list(range(22))
@@ -72,27 +72,25 @@ def check_router(launcher: Hopper) -> None:
         raise WrongAnswer("the routes are sorted wrongly")
 
 
-def check_grouped(launcher: Hopper, variant: HopperVariant) -> None:
-    """A single token, which is split and not sorted, and then nearly a group for each expert."""
+def check_grouped(launcher: Launcher, variant: HopperVariant | TritonVariant) -> None:
+    """A single token, which is not sorted, and then nearly a group for each expert."""
     rng, device, is_gated = np.random.default_rng(0), launcher.device, variant.matrices == 2
+    columns = variant.wrapping_columns - 8 if isinstance(variant, TritonVariant) else SIZE
     trials = [
-        Trial(launcher, _weights(rng, EXPERTS * TILE_ROWS, SIZE)) for _ in range(variant.matrices)
+        Trial(launcher, _weights(rng, EXPERTS * TILE_ROWS, columns))
+        for _ in range(variant.matrices)
     ]
-    experts = [to_floats(t.bits).reshape(EXPERTS, -1, SIZE)[:, :SIZE] for t in trials]
+    experts = [to_floats(t.bits).reshape(EXPERTS, -1, columns)[:, :SIZE] for t in trials]
     matrices = tuple(t.matrix for t in trials)
     for tokens in (1, variant.tokens - 3):
         routes = _Routes(launcher, tokens, variant.tokens)
-        x = to_bits(rng.normal(0, 1, (1 if is_gated and tokens == 1 else 2 * tokens, SIZE)))
+        request = GroupedMatmul(routes.routing, routes.scratch.address, matrices, SIZE)
+        x = to_bits(rng.normal(0, 1, (1 if request.shares_input else 2 * tokens, columns)))
         given, out = Allocation.upload(device, x), trial.poisoned(device, 2 * tokens, SIZE)
-        scratch = routes.scratch.address
-        grouped.multiply_experts(
-            launcher, routes.routing, scratch, matrices, SIZE, given.address, out.address, 0
-        )
-        rows, chosen = (
-            np.broadcast_to(to_floats(x), (2 * tokens, SIZE)),
-            routes.chosen[routes.order],
-        )
-        sums = [np.einsum("tc,trc->tr", rows, weights[chosen]) for weights in experts]
+        launcher.multiply_experts(request, given.address, out.address, 0)
+        inputs = np.broadcast_to(to_floats(x), (2 * tokens, columns))
+        chosen = routes.chosen[routes.order]
+        sums = [np.einsum("tc,trc->tr", inputs, weights[chosen]) for weights in experts]
         found = out.download().reshape(-1, SIZE)
         if is_gated:
             _expect_close(found, _swiglu(*sums))

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unweight.codec.layout import padded
-from unweight.cuda import grouped, selection
+from unweight.cuda import selection
 from unweight.cuda.background import Job
-from unweight.cuda.hopper import Hopper
+from unweight.cuda.grouped import GroupedMatmul, Routing
 from unweight.cuda.launchers import Launcher
 from unweight.cuda.matmul import Matmul
 from unweight.cuda.tiles import (
@@ -287,7 +287,6 @@ def experts(
         or down.shape[0] > MAX_EXPERTS
     ):
         return None
-    assert isinstance(launcher, Hopper)
     held, matrices = [], []
     for stack in (gate_up, down):
         for part, payload in enumerate(stack.payloads):
@@ -306,7 +305,7 @@ def experts(
 
 
 def _run_experts(
-    launcher: Hopper,
+    launcher: Launcher,
     stream: int,
     matrices: list[TiledMatrix],
     down: PackedWeight,
@@ -316,29 +315,21 @@ def _run_experts(
 ) -> Tensor:
     x, chosen, weights = _aligned(x), chosen.long().contiguous(), weights.float().contiguous()
     sizes = len(x), chosen.shape[1], down.shape[0], launcher.group_sizes
-    routing = grouped.Routing(chosen.data_ptr(), weights.data_ptr(), *sizes)
+    routing = Routing(chosen.data_ptr(), weights.data_ptr(), *sizes)
     routes, hidden, inner, scratch = routing.routes, down.rows, down.columns, 0
     if routing.tokens > 1:
         words = x.new_empty(routing.scratch_bytes // 4, dtype=torch.int32)
-        grouped.sort_routes(launcher, routing, scratch := words.data_ptr(), stream)
+        launcher.router.sort(routing, scratch := words.data_ptr(), stream)
         x = x.index_select(0, words[-routes:])
     # Nothing is written for a route that is dropped.
     gated, out = x.new_zeros(routes * (inner + hidden)).split([routes * inner, routes * hidden])
+    allocate = _prepare(down).allocate
     for stacks, rows, source, target in (
         (matrices[:2], inner, x, gated),
         (matrices[2:], hidden, gated, out),
     ):
-        grouped.multiply_experts(
-            launcher,
-            routing,
-            scratch,
-            tuple(stacks),
-            rows,
-            source.data_ptr(),
-            target.data_ptr(),
-            stream,
-            _prepare(down).allocate,
-        )
+        request = GroupedMatmul(routing, scratch, tuple(stacks), rows)
+        launcher.multiply_experts(request, source.data_ptr(), target.data_ptr(), stream, allocate)
     return torch.sum(out.view(*chosen.shape, hidden), 1)
 
 
