@@ -7,6 +7,9 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <chrono>
+#include <utility>
+
 #include "python/model_spec.h"
 
 namespace unweight {
@@ -48,6 +51,30 @@ LayerStep read_layer_step(size_t positions, const StateArgument& state) {
                                    float_array(recurrent, "a recurrent state")}};
 }
 
+// Whether this thread is in a signal's handler, in the middle of a step whose caches it has locked.
+thread_local bool is_step_paused = false;
+
+// Runs Python's signal handlers during a step, so that Ctrl-C need not wait for its end.
+class SignalCheck {
+ public:
+  void operator()() {
+    if (Clock::now() < next_) return;
+    const nb::gil_scoped_acquire acquired;
+    const bool was_paused = std::exchange(is_step_paused, true);
+    const bool has_raised = PyErr_CheckSignals() != 0;
+    is_step_paused = was_paused;
+    if (has_raised) throw nb::python_error();
+    next_ = Clock::now() + kInterval;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  // A busy Python thread keeps the GIL for 5 ms, so a short step never asks for it.
+  static constexpr std::chrono::milliseconds kInterval{100};
+
+  Clock::time_point next_ = Clock::now() + kInterval;
+};
+
 void run(const Model& model, const InArray& x, const OutArray& out,
          const std::vector<PositionsArgument>& positions, const std::vector<size_t>& which,
          const std::vector<StateArgument>& states, size_t threads) {
@@ -56,6 +83,7 @@ void run(const Model& model, const InArray& x, const OutArray& out,
   for (const auto& argument : positions) step.positions.push_back(read_positions(argument));
   for (size_t i = 0; i < which.size(); ++i)
     step.layers.push_back(read_layer_step(which[i], states[i]));
+  step.check_interrupt = SignalCheck();
   const nb::gil_scoped_release released;
   model.run(step, kernels());
 }
@@ -64,7 +92,9 @@ void run(const Model& model, const InArray& x, const OutArray& out,
 template <class Work>
 void with_lock(const KvCache& cache, const Work& work) {
   const nb::gil_scoped_release released;
-  const std::lock_guard lock(cache.mutex);
+  std::unique_lock lock(cache.mutex, std::try_to_lock);
+  if (!lock && is_step_paused) throw CacheInUse("the interrupted step is using this KV cache");
+  if (!lock) lock.lock();
   work();
 }
 

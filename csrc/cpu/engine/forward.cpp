@@ -109,11 +109,13 @@ class Forward {
     });
     for (size_t i = 0; i < layers.size(); ++i) {
       const Layer& layer = layers[i];
+      step_.check_interrupt();
       std::visit([&](const auto& mixer) { mix(mixer, step_.layers[i]); }, layer.mixer);
       for_each_token(tokens_, [&](size_t token) {
         add_change(layer.after_mixer, layer.residual_scale, token);
         normalize(layer.before_mlp, token);
       });
+      step_.check_interrupt();
       std::visit([&](const auto& mlp) { feed_forward(mlp, change_); }, layer.mlp);
       for_each_token(tokens_, [&](size_t token) {
         add_change(layer.after_mlp, layer.residual_scale, token);

@@ -5,7 +5,7 @@
 
 namespace unweight {
 
-// It trusts its arguments: Model checks them.
+// Runs the layers and the final norm on one step. It trusts its arguments: Model checks them.
 void forward(const std::vector<Layer>& layers, const RmsNorm& final_norm, const Step& step,
              const Kernels& kernels);
 

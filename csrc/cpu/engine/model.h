@@ -3,6 +3,8 @@
 // Activations are FP32, though a matmul may round its input to BF16.
 #pragma once
 
+#include <functional>
+
 #include "cpu/engine/layers.h"
 
 namespace unweight {
@@ -41,6 +43,9 @@ struct Step {
   std::vector<Positions> positions;
   std::vector<LayerStep> layers;
   size_t threads;
+  // Called on the caller's thread before each mixer and each MLP. It may throw to end the step,
+  // which leaves the states of the earlier layers updated.
+  std::function<void()> check_interrupt = [] {};
 };
 
 struct CacheInUse : std::runtime_error {

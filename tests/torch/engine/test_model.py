@@ -1,5 +1,9 @@
 """The native model and its KV cache check all that they are given."""
 
+import _thread
+import signal
+import threading
+import time
 from dataclasses import replace
 
 import pytest
@@ -103,6 +107,35 @@ def test_a_step_that_does_not_fit(changes):
     assert run().isfinite().all()
     with pytest.raises(spec.Unsupported):
         run(**changes)
+
+
+@pytest.mark.parametrize("reads_the_cache", [False, True])
+def test_ctrl_c_ends_a_long_step_between_layers(reads_the_cache):
+    layers, tokens = 2000, 1024
+    model = NativeModel([spec.LayerSpec(ATTENTION, MLP)] * layers)
+    caches = [_native.KvCache(1, 1, 4, 0, 0) for _ in range(layers)]
+    positions = [Positions(None, ones(1, tokens, 4), ones(1, tokens, 4))]
+
+    def interrupt():
+        deadline = time.monotonic() + 60
+        while not caches[0].end and time.monotonic() < deadline:
+            time.sleep(0.001)
+        _thread.interrupt_main()
+
+    def read_cache(*_):
+        kv_cache.to_tensors(caches[0])
+
+    before = signal.signal(
+        signal.SIGINT, read_cache if reads_the_cache else signal.default_int_handler
+    )
+    threading.Thread(target=interrupt).start()
+    try:
+        with pytest.raises(RuntimeError if reads_the_cache else KeyboardInterrupt):
+            model.run(ones(1, tokens, WIDTH), positions, [0] * layers, caches)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert (caches[0].end, caches[-1].end) == (tokens, 0)
+    assert kv_cache.to_tensors(caches[0])[0].shape[2] == tokens and run().isfinite().all()
 
 
 def test_a_tensor_whose_storage_was_freed():
