@@ -1,8 +1,8 @@
 // Huffman-codes the high parts of palette tiles, as the GPU's decoder reads them.
 #pragma once
 
-#include "cpu/codec/pair_code.h"
 #include "cuda/tile_layout.h"
+#include "gpu_pack/pair_code.h"
 
 namespace unweight {
 

@@ -152,6 +152,7 @@ void run(const RoutedExperts& experts, const InArray& x, const InArray& routes,
 
 void bind_matrix(nb::module_& m) {
   m.attr("MAX_PANEL_ROWS") = kMaxPanelRows;
+  m.def("use_pdep", [](bool uses) { return coded::uses_pdep.exchange(uses); });
   m.def("max_tokens_in_registers", [] { return kernels().max_bf16_tokens_in_registers; });
   nb::class_<Resident>(m, "Matrix")
       .def("__init__", construct_matrix, "payload"_a, "rows"_a, "columns"_a, "is_huffman"_a)

@@ -73,23 +73,46 @@ void multiply(const Kernels& kernels, const Resident& matrix) {
   }
 }
 
+Buffer run_coded(const Kernels& kernels, const Buffer& payload, size_t rows, size_t columns) {
+  const Resident matrix(payload.data(), payload.size(), rows, columns, true);
+  matrix.check(payload.size());
+  Buffer out(2 * rows * columns);
+  decode_rows(matrix, kernels, 0, rows, out.data(), 1);
+  multiply(kernels, matrix);
+  return out;
+}
+
 // A mapped chunk is multiplied and repacked as it lies, so those run on it too.
 Buffer decode_palette(const Kernels& kernels, const Buffer& stored) {
   const palette::Chunk chunk(stored.data(), stored.size(), 0);
   const size_t rows = chunk.end_row, columns = chunk.columns;
   const Resident matrix(stored.data(), chunk.stored_bytes, rows, columns, false);
-  Buffer out(2 * rows * columns), again(out.size());
+  Buffer out(2 * rows * columns);
   decode_rows(matrix, kernels, 0, rows, out.data(), 1);
   multiply(kernels, matrix);
   chunk.check_verbatim_order();
 
-  Buffer coded(coded::Shape(rows, columns).max_bytes());
-  coded.resize(coded::pack(*matrix.palette, kernels, coded.data(), 1));
-  coded.shrink_to_fit();
-  const Resident huffman(coded.data(), coded.size(), rows, columns, true);
-  decode_rows(huffman, kernels, 0, rows, again.data(), 1);
-  if (again != out) std::abort();
-  multiply(kernels, huffman);
+  for (const bool uses_pdep : {false, true}) {
+    coded::uses_pdep = uses_pdep;
+    Buffer coded(coded::Shape(rows, columns).max_bytes());
+    coded.resize(coded::pack(*matrix.palette, kernels, coded.data(), 1));
+    coded.shrink_to_fit();
+    try {
+      if (run_coded(kernels, coded, rows, columns) != out) std::abort();
+    } catch (const FormatError&) {
+      std::abort();
+    }
+    // A pickle can bring such a payload too. The chunk's padding says where to damage it.
+    const auto header = read_unaligned<palette::Header>(stored.data());
+    for (size_t i = 0; i < sizeof header.padding; i += 4) {
+      const auto damage = read_unaligned<uint32_t>(header.padding + i);
+      coded[(damage >> 8) % coded.size()] ^= damage & 0xFF;
+    }
+    try {
+      run_coded(kernels, coded, rows, columns);
+    } catch (const FormatError&) {
+    }
+  }
   for (const bool is_huffman : {false, true}) {
     Buffer tiles(TileOffsets(rows, columns, is_huffman).max_bytes);
     pack_tiles(*matrix.palette, kernels, is_huffman, tiles.data(), 1);

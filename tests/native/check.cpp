@@ -126,12 +126,21 @@ void check_products(const Kernels& kernels, size_t rows, size_t columns, bool is
 int main() {
   Matrix every_pattern(1200, 250);
   for (size_t i = 0; i < 1 << 16; ++i) write_unaligned<uint16_t>(&every_pattern.bytes[2 * i], i);
+  // Each row has a scale of its own, so runs have any number of weights of any rank.
+  Matrix uneven(300, 250);
+  for (size_t i = 0; i < uneven.values.size(); ++i)
+    uneven.values[i] *= std::exp2(i / 250 % 37 / -3.0);
+  Values{uneven.bytes.data(), true}.write(uneven.values.size(), uneven.values.data());
   for (const Kernels* kernels : available_kernels()) {
-    check_codecs(*kernels, every_pattern);
-    for (const auto& [rows, columns] : {std::pair{1, 1}, {7, 63}, {101, 333}, {26, 1601}}) {
-      check_codecs(*kernels, Matrix(rows, columns));
-      for (const bool is_huffman : {false, true})
-        check_products(*kernels, rows, columns, is_huffman);
+    for (const bool uses_pdep : {false, true}) {
+      coded::uses_pdep = uses_pdep;
+      check_codecs(*kernels, every_pattern);
+      check_codecs(*kernels, uneven);
+      for (const auto& [rows, columns] : {std::pair{1, 1}, {7, 63}, {101, 333}, {26, 1601}}) {
+        check_codecs(*kernels, Matrix(rows, columns));
+        check_products(*kernels, rows, columns, true);
+        if (uses_pdep) check_products(*kernels, rows, columns, false);
+      }
     }
     std::printf("%s: checked\n", kernels->name);
   }

@@ -159,6 +159,53 @@ def test_any_number_of_threads_gives_the_same_bits(is_huffman, tokens):
     assert all(torch.equal(multiply(matrix, x, threads=n), alone) for n in (2, 3, 7))
 
 
+@pytest.fixture(params=[True, False], ids=["pdep", "shuffles"])
+def either_decoder(request, isa):
+    before = _native.use_pdep(request.param)
+    yield
+    _native.use_pdep(before)
+
+
+def uneven_weight(rows, columns):
+    """Rows of very different scales, so that a run can have any number of weights of any rank."""
+    return random_weight(rows, columns) * 2 ** -(torch.arange(rows)[:, None] % 37 / 3).to(BF16)
+
+
+@pytest.mark.usefixtures("either_decoder")
+@pytest.mark.parametrize("kind", ["normal", "uneven", "every pattern", "constant"])
+def test_huffman_resident_weights_are_exact(kind):
+    weight = uneven_weight(300, 250) if kind == "uneven" else random_weight(300, 250)
+    if kind == "every pattern":
+        weight.view(torch.int16).ravel()[: 1 << 16] = torch.arange(1 << 16).to(torch.int16)
+    if kind == "constant":
+        weight.fill_(-1.5)
+    out = torch.empty_like(weight)
+    call(matrix_of(weight, True).decode, 0, out, 2)
+    assert torch.equal(out.view(torch.int16), weight.view(torch.int16))
+
+
+@pytest.mark.usefixtures("either_decoder")
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+def test_both_forms_give_the_same_bits(dtype):
+    for weight in random_weight(131, 1601), uneven_weight(203, 333):
+        forms = matrix_of(weight), matrix_of(weight, True)
+        for tokens in (1, 2, 3, 4, 5, 8, 16, 40):
+            x = torch.randn(tokens, weight.shape[1]).to(dtype)
+            assert torch.equal(*(multiply(form, x).view(torch.int16) for form in forms))
+
+
+@pytest.mark.usefixtures("either_decoder")
+def test_up_may_begin_in_the_middle_of_a_panel():
+    gate_up, down = uneven_weight(2 * 70, 128), random_weight(128, 70)
+    x, routes, outs = torch.randn(1, 128), torch.zeros(1, 1, dtype=torch.int64), []
+    for form in (False, True):
+        matrices = [matrix_of(gate_up, form)], matrix_of(down, form)
+        outs.append(torch.empty_like(x))
+        experts = _native.Experts(1, 128, 70, lambda _, matrices=matrices: matrices)
+        call(experts.run, x, routes, torch.ones(1, 1), outs[-1], 1)
+    assert torch.equal(outs[0].view(torch.int32), outs[1].view(torch.int32))
+
+
 def test_swiglu_matches_dense_and_checks_its_matrices():
     weights = random_weight(48, 64, 1), random_weight(48, 64, 2), random_weight(64, 48, 3)
     gate, up, down = map(matrix_of, weights)

@@ -25,10 +25,9 @@ UNWEIGHT_INLINE uint64_t peek(const uint8_t* streams, size_t cursor_bits) {
   return read_unaligned<uint64_t>(streams + cursor_bits / 8) >> (cursor_bits % 8);
 }
 
-// Decodes until one of the lanes has no room for another round, and calls `each_round` in each.
-template <size_t kCount, class EachRound>
-UNWEIGHT_INLINE void decode_rounds(const DecodeTable& table, const uint8_t* streams, Lane* lanes,
-                                   EachRound each_round) {
+// Decodes until one of the lanes has no room for another round.
+template <size_t kCount>
+UNWEIGHT_INLINE void decode_rounds(const DecodeTable& table, const uint8_t* streams, Lane* lanes) {
   for (;;) {
     size_t rounds = SIZE_MAX;
     uint8_t* out[kCount];
@@ -39,7 +38,6 @@ UNWEIGHT_INLINE void decode_rounds(const DecodeTable& table, const uint8_t* stre
     }
     if (rounds == 0) return;
     for (; rounds; --rounds) {
-      each_round();
       // The top bit is a marker: how far it has moved down is how many bits were used.
       uint64_t bits[kCount];
       UNWEIGHT_UNROLL
@@ -65,7 +63,7 @@ UNWEIGHT_INLINE void decode_rounds(const DecodeTable& table, const uint8_t* stre
 }
 
 inline void finish_lane(const DecodeTable& table, const uint8_t* streams, Lane& lane) {
-  decode_rounds<1>(table, streams, &lane, [] {});
+  decode_rounds<1>(table, streams, &lane);
   while (lane.out < lane.out_end) {
     const uint8_t symbol = table.symbols[peek(streams, lane.cursor_bits) % kWindows];
     *lane.out++ = symbol;
@@ -93,7 +91,7 @@ inline void decode_group(Plane& plane, size_t count, const uint8_t* chunk_end, u
     streams = padded.data();
   }
 
-  if (lane_count == kLanes) decode_rounds<kLanes>(*plane.table, streams, lanes, [] {});
+  if (lane_count == kLanes) decode_rounds<kLanes>(*plane.table, streams, lanes);
   for (size_t l = 0; l < lane_count; ++l) {
     finish_lane(*plane.table, streams, lanes[l]);
     require(ceil_div(lanes[l].cursor_bits, 8) == end_bytes[l], "has a stream of the wrong length");

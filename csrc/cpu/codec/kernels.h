@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/codec/coded_layout.h"
+#include "cpu/codec/huffman_code.h"
 
 namespace unweight {
 
@@ -13,8 +14,8 @@ struct CodecKernels {
   size_t (*palette_encode)(const uint8_t* weights, palette::Header header, uint8_t* chunk);
   void (*palette_decode)(const palette::Chunk& chunk, size_t first_row, size_t end_row,
                          uint8_t* out);
-  size_t (*panel_encode)(const uint8_t* weights, size_t rows, size_t columns, const PairCode& code,
-                         uint8_t* panel);
+  coded::PanelHeader (*panel_encode)(const uint8_t* weights, size_t rows, size_t columns,
+                                     uint8_t* runs, uint8_t* side);
   palette::Chunk (*panel_transcode)(const coded::Matrix& matrix, size_t panel, uint8_t* scratch);
 };
 

@@ -15,7 +15,13 @@ UNWEIGHT_INLINE Bytes load_lookup(const Chunk& chunk) {
   return repeat_table(chunk.high_byte_of_code);
 }
 
-UNWEIGHT_INLINE Run next_run(Cursor& cursor, Bytes lookup) {
+UNWEIGHT_INLINE Bytes take_codes(Cursor& cursor, size_t vector) {
+  return load<Bytes>(cursor.run() + kRunWeights + vector * kVectorBytes);
+}
+
+// Any cursor serves for which there is a take_codes.
+template <class AnyCursor>
+UNWEIGHT_INLINE Run next_run(AnyCursor& cursor, Bytes lookup) {
   Run run;
   if (__builtin_expect(cursor.on_verbatim(), 0)) {
     const uint8_t* const high = cursor.take_verbatim();
@@ -26,7 +32,7 @@ UNWEIGHT_INLINE Run next_run(Cursor& cursor, Bytes lookup) {
   } else {
     UNWEIGHT_UNROLL
     for (size_t v = 0; v < kCodeVectors; ++v) {
-      const Bytes codes = load<Bytes>(cursor.run() + kRunWeights + v * kVectorBytes);
+      const Bytes codes = take_codes(cursor, v);
       run.parts[v].high = look_up(lookup, codes & 15);
       run.parts[v + kCodeVectors].high = look_up(lookup, codes >> 4);
     }

@@ -30,25 +30,32 @@ Table choose_table(const Histogram& counts) {
   return table;
 }
 
-Chunk::Chunk(const uint8_t* stored, size_t available_bytes, size_t first_row)
-    : first_row(first_row) {
+Chunk::Chunk(const uint8_t* stored, size_t available_bytes, size_t first_row) {
   require(reinterpret_cast<uintptr_t>(stored) % alignof(uint32_t) == 0, "is not aligned");
   require(available_bytes >= sizeof(Header), "is cut short");
   const auto header = read_unaligned<Header>(stored);
   require(header.verbatim_runs <= make_header(header.rows, header.columns).runs(),
           "has more verbatim runs than runs");
   require(header.reserved == 0, "has an unknown palette header");
-  stored_bytes = header.stored_bytes();
-  require(stored_bytes <= available_bytes, "is cut short");
+  require(header.stored_bytes() <= available_bytes, "is cut short");
+  *this = unchecked(stored, first_row);
+}
 
-  end_row = first_row + header.rows;
-  columns = header.columns;
-  runs_per_row = header.runs_per_row();
-  use_table(header.table);
-  runs = stored + sizeof(Header);
-  verbatim_bytes = stored + header.verbatim_bytes_offset();
-  verbatim_numbers = reinterpret_cast<const uint32_t*>(stored + header.verbatim_numbers_offset());
-  verbatim_numbers_end = verbatim_numbers + header.verbatim_runs;
+Chunk Chunk::unchecked(const uint8_t* stored, size_t first_row) {
+  const auto header = read_unaligned<Header>(stored);
+  Chunk chunk;
+  chunk.stored_bytes = header.stored_bytes();
+  chunk.first_row = first_row;
+  chunk.end_row = first_row + header.rows;
+  chunk.columns = header.columns;
+  chunk.runs_per_row = header.runs_per_row();
+  chunk.use_table(header.table);
+  chunk.runs = stored + sizeof(Header);
+  chunk.verbatim_bytes = stored + header.verbatim_bytes_offset();
+  chunk.verbatim_numbers =
+      reinterpret_cast<const uint32_t*>(stored + header.verbatim_numbers_offset());
+  chunk.verbatim_numbers_end = chunk.verbatim_numbers + header.verbatim_runs;
+  return chunk;
 }
 
 void Chunk::use_table(const Table& table) {

@@ -47,6 +47,9 @@ struct Chunk {
   Chunk() = default;
   Chunk(const uint8_t* stored, size_t available_bytes, size_t first_row);
 
+  // For bytes that the encoder has just written, which may be more than a stored chunk can hold.
+  static Chunk unchecked(const uint8_t* stored, size_t first_row);
+
   void use_table(const Table& table);
 
   // The kernels are safe without this, but would rebuild wrong weights.
@@ -61,12 +64,13 @@ struct Chunk {
 };
 
 // Walks a chunk's runs in order, and knows when it stands on a verbatim one.
-class Cursor {
+template <size_t kStride>
+class RunCursor {
  public:
-  Cursor() = default;
-  Cursor(const Chunk& chunk, size_t row) : chunk_(&chunk) {
+  RunCursor() = default;
+  RunCursor(const Chunk& chunk, size_t row) : chunk_(&chunk) {
     const size_t run = (row - chunk.first_row) * chunk.runs_per_row;
-    run_ = chunk.runs + run * kRunBytes;
+    run_ = chunk.runs + run * kStride;
     // A binary search with no branch to mispredict: panels start a cursor on every row.
     verbatim_ = chunk.verbatim_numbers;
     size_t count = chunk.verbatim_numbers_end - verbatim_;
@@ -78,7 +82,7 @@ class Cursor {
   const Chunk& chunk() const { return *chunk_; }
   const uint8_t* run() const { return run_; }
   bool on_verbatim() const { return reinterpret_cast<uintptr_t>(run_) == next_verbatim_; }
-  void advance() { run_ += kRunBytes; }
+  void advance() { run_ += kStride; }
 
   // The high bytes of the verbatim run that the cursor stands on.
   const uint8_t* take_verbatim() {
@@ -92,7 +96,7 @@ class Cursor {
     prefetch(chunk_->verbatim_bytes, (verbatim_ - chunk_->verbatim_numbers) * kRunWeights);
     next_verbatim_ = verbatim_ == chunk_->verbatim_numbers_end
                          ? 0
-                         : reinterpret_cast<uintptr_t>(chunk_->runs) + *verbatim_ * kRunBytes;
+                         : reinterpret_cast<uintptr_t>(chunk_->runs) + *verbatim_ * kStride;
   }
 
   const uint8_t* run_;
@@ -100,6 +104,7 @@ class Cursor {
   const uint32_t* verbatim_;
   const Chunk* chunk_;
 };
+using Cursor = RunCursor<kRunBytes>;
 
 // Chunks of equal width laid end to end, as they lie in an inference bundle. Opening one reads
 // only the headers, which is cheap enough to do on every call.

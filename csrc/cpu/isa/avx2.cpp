@@ -5,7 +5,7 @@
 #include <immintrin.h>
 
 namespace unweight::avx2 {
-UNWEIGHT_BEGIN_TARGET("avx2,fma,bmi,bmi2,lzcnt")
+UNWEIGHT_BEGIN_TARGET("avx2,fma,bmi,bmi2,lzcnt,popcnt")
 
 constexpr char kName[] = "avx2";
 #include "cpu/isa/vector_x86.h"
@@ -19,7 +19,7 @@ UNWEIGHT_END_TARGET
 
 const unweight::Kernels* unweight::avx2_kernels() {
 #ifdef __x86_64__
-  // Every processor with BMI2 has BMI1 and LZCNT.
+  // Every processor with BMI2 has BMI1, LZCNT and POPCNT.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
       __builtin_cpu_supports("bmi2")) {
     return &avx2::kKernels;

@@ -6,11 +6,12 @@
 
 namespace unweight::avx512 {
 
-UNWEIGHT_BEGIN_TARGET("avx2,fma,bmi,bmi2,lzcnt,avx512f,avx512bw,avx512dq,avx512vl")
+UNWEIGHT_BEGIN_TARGET("avx2,fma,bmi,bmi2,lzcnt,popcnt,avx512f,avx512bw,avx512dq,avx512vl")
 #include "cpu/isa/avx512.h"
 UNWEIGHT_END_TARGET
 
-UNWEIGHT_BEGIN_TARGET("avx2,fma,bmi,bmi2,lzcnt,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")
+UNWEIGHT_BEGIN_TARGET(
+    "avx2,fma,bmi,bmi2,lzcnt,popcnt,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")
 #include "cpu/isa/avx512_bf16.h"
 UNWEIGHT_END_TARGET
 

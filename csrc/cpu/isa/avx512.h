@@ -9,6 +9,7 @@ namespace narrow {
 #include "cpu/codec/per_isa.h"
 }  // namespace narrow
 using narrow::kCodecKernels;
+namespace coded_decoder = narrow::coded_decoder;
 
 constexpr size_t kVectorBytes = 64, kVectorRegisters = 32;
 #include "cpu/isa/vector_types.h"
@@ -43,16 +44,34 @@ UNWEIGHT_INLINE Bytes load_lookup(const Chunk& chunk) {
   return Bytes(_mm512_maskz_broadcast_i32x4(0xFFFF, load<__m128i>(chunk.high_byte_of_code)));
 }
 
-UNWEIGHT_INLINE Run next_run(Cursor& cursor, Bytes lookup) {
+// A run's codes, one to a byte.
+UNWEIGHT_INLINE Bytes take_wide_codes(Cursor& cursor) {
+  // Both halves get all the codes. The lower keeps the low nibbles, and the upper the high ones.
+  const auto twice =
+      DoubleWords(_mm512_maskz_broadcast_i64x4(0xFF, load<__m256i>(cursor.run() + kRunWeights)));
+  return Bytes(twice >> DoubleWords{0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4}) & 15;
+}
+
+UNWEIGHT_INLINE Bytes take_wide_codes(coded_decoder::Cursor& cursor) {
+  const coded_decoder::Planes planes = cursor.take_planes();
+  QuadWords codes{};
+  UNWEIGHT_UNROLL
+  for (uint64_t bit = 0; bit < 4; ++bit) {
+    const QuadWords turns = (bit - QuadWords{0, 1, 2, 3, 4, 5, 6, 7}) % 64;
+    const __m512i turned =
+        _mm512_maskz_rolv_epi64(0xFF, __m512i(QuadWords{} + planes.bits[bit]), __m512i(turns));
+    codes |= QuadWords(turned) & uint64_t{0x0101010101010101} << bit;
+  }
+  return Bytes(codes);
+}
+
+template <class AnyCursor>
+UNWEIGHT_INLINE Run next_run(AnyCursor& cursor, Bytes lookup) {
   Bytes high;
   if (__builtin_expect(cursor.on_verbatim(), 0)) {
     high = load<Bytes>(cursor.take_verbatim());
   } else {
-    // Both halves get all the codes. The lower keeps the low nibbles, and the upper the high ones.
-    const auto twice =
-        DoubleWords(_mm512_maskz_broadcast_i64x4(0xFF, load<__m256i>(cursor.run() + kRunWeights)));
-    const Bytes codes = Bytes(twice >> DoubleWords{0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4});
-    high = Bytes(_mm512_shuffle_epi8(__m512i(lookup), __m512i(codes & 15)));
+    high = Bytes(_mm512_shuffle_epi8(__m512i(lookup), __m512i(take_wide_codes(cursor))));
   }
   const Bytes low = load<Bytes>(cursor.run());
   cursor.advance();

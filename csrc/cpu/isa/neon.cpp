@@ -17,6 +17,10 @@ UNWEIGHT_INLINE Bytes look_up(Bytes table, Bytes codes) {
   return Bytes(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(codes)));
 }
 
+UNWEIGHT_INLINE void spread_ranks(const uint8_t* from, const uint8_t* places, uint8_t* out) {
+  vst1_u8(out, vtbl1_u8(vadd_u8(vld1_u8(from), vdup_n_u8(1)), vld1_u8(places)));
+}
+
 UNWEIGHT_INLINE bool all_signs_set(Bytes bytes) { return vminvq_u8(uint8x16_t(bytes)) >= 0x80; }
 
 UNWEIGHT_INLINE WordPair join_words(BytePlanes planes) {

@@ -18,6 +18,15 @@ UNWEIGHT_INLINE Bytes look_up(Bytes table, Bytes codes) {
   return found;
 }
 
+// out[i] = from[places[i]] + 1 for eight bytes, or 0 where the place has its sign set.
+UNWEIGHT_INLINE void spread_ranks(const uint8_t* from, const uint8_t* places, uint8_t* out) {
+  uint8_t ranks[0x80 + 1];
+  write_unaligned(ranks, read_unaligned<uint64_t>(from) + 0x0101010101010101);
+  ranks[0x80] = 0;
+  UNWEIGHT_UNROLL
+  for (size_t i = 0; i < 8; ++i) out[i] = ranks[places[i]];
+}
+
 UNWEIGHT_INLINE bool all_signs_set(Bytes bytes) {
   constexpr uint64_t kSigns = 0x8080808080808080;
   const auto halves = read_unaligned<std::array<uint64_t, 2>>(&bytes);

@@ -3,6 +3,7 @@
 using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
 using Words = uint16_t __attribute__((vector_size(kVectorBytes)));
 using DoubleWords = uint32_t __attribute__((vector_size(kVectorBytes)));
+using QuadWords = uint64_t __attribute__((vector_size(kVectorBytes)));
 using Floats = float __attribute__((vector_size(kVectorBytes)));
 constexpr size_t kVectorFloats = kVectorBytes / sizeof(float);
 

@@ -3,12 +3,19 @@
 constexpr size_t kVectorBytes = 32, kVectorRegisters = 16;
 #include "cpu/isa/vector_types.h"
 
+#define UNWEIGHT_HAS_PDEP
+
 UNWEIGHT_INLINE Bytes repeat_table(const uint8_t* table) {
   return Bytes(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table)));
 }
 
 UNWEIGHT_INLINE Bytes look_up(Bytes table, Bytes codes) {
   return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(codes)));
+}
+
+UNWEIGHT_INLINE void spread_ranks(const uint8_t* from, const uint8_t* places, uint8_t* out) {
+  const __m128i ranks = _mm_add_epi8(_mm_loadl_epi64((const __m128i*)from), _mm_set1_epi8(1));
+  _mm_storel_epi64((__m128i*)out, _mm_shuffle_epi8(ranks, _mm_loadl_epi64((const __m128i*)places)));
 }
 
 UNWEIGHT_INLINE bool all_signs_set(Bytes bytes) {

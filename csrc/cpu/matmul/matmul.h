@@ -67,13 +67,14 @@ inline void run(const Task& task, Extent next, const Kernels& kernels) {
   const Scratch<float> scratch(2 * count + stride);
   float *const sums = scratch.data(), *const up = sums + count, *const bias = up + count;
   const auto sum = [&](const Rows& weights, float* out, Extent after) {
-    const bool panels = uses_panels(product);
-    RowReader reader(*weights.matrix, kernels, panels ? task.rows : 1);
     for (size_t t = 0; t < pass.tokens; ++t)
       store(out + (t + 1) * stride - kVectorFloats, Floats{});
     const size_t row = weights.first + task.first_row;
-    if (panels) return in_panels::multiply(pass, reader, row, task.rows, {out, stride}, after);
-    in_registers::multiply(pass, reader, row, task.rows, {out, stride});
+    if (uses_panels(product)) {
+      RowReader reader(*weights.matrix, kernels, task.rows);
+      return in_panels::multiply(pass, reader, row, task.rows, {out, stride}, after);
+    }
+    in_registers::multiply(pass, *weights.matrix, kernels, row, task.rows, {out, stride});
   };
   sum(product.weights, sums, product.up.matrix ? task.extent(product.up) : next);
   if (product.up.matrix) {

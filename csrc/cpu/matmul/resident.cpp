@@ -3,55 +3,12 @@
 #include "cpu/isa/kernels.h"
 
 namespace unweight {
-namespace {
-
-void check_table(const huffman::DecodeTable& table) {
-  uint8_t packed[huffman::kPackedLengthsBytes];
-  huffman::pack_lengths(table.lengths, packed);
-  const auto rebuilt = std::make_unique<huffman::DecodeTable>(packed);
-  require(std::memcmp(rebuilt.get(), &table, sizeof table) == 0, "has a damaged Huffman table");
-}
-
-// The decoder does not look where a stream ends, so one near the end of the payload is walked here.
-void check_stream(const huffman::DecodeTable& table, const uint8_t* stream, size_t symbols,
-                  size_t available_bytes) {
-  constexpr size_t kPeekBytes = sizeof(uint64_t);
-  if (ceil_div(symbols * huffman::kMaxCodeBits, 8) + kPeekBytes <= available_bytes) return;
-  for (size_t cursor_bits = 0; symbols; --symbols) {
-    require(cursor_bits / 8 + kPeekBytes <= available_bytes, "is cut short");
-    const uint64_t bits = read_unaligned<uint64_t>(stream + cursor_bits / 8) >> (cursor_bits % 8);
-    cursor_bits += table.lengths[table.symbols[bits % huffman::kWindows] & 0xFF];
-  }
-}
-
-void check_panel(const coded::Matrix& matrix, size_t number, size_t payload_bytes) {
-  const auto offset = read_unaligned<uint64_t>(matrix.payload + sizeof(huffman::DecodeTable) +
-                                               number * sizeof(uint64_t));
-  require(offset % sizeof(coded::PanelHeader) == 0 &&
-              offset <= payload_bytes - sizeof(coded::PanelHeader),
-          "has a panel out of place");
-  const auto header = read_unaligned<coded::PanelHeader>(matrix.payload + offset);
-  const size_t rows = std::min(matrix.panel_rows, matrix.rows - number * matrix.panel_rows);
-  const size_t runs = rows * matrix.runs_per_row;
-  require(header.verbatim_runs <= runs, "has more verbatim runs than runs");
-  size_t start = offset + coded::PanelOffsets(runs, header.verbatim_runs).streams;
-  for (const size_t stream_bytes : header.stream_bytes) {
-    require(start + stream_bytes + coded::kTailBytes <= payload_bytes, "is cut short");
-    check_stream(matrix.table(), matrix.payload + start, runs * coded::kCodeBytes / coded::kStreams,
-                 payload_bytes - start);
-    start += stream_bytes;
-  }
-}
-
-}  // namespace
 
 void Resident::check(size_t payload_bytes) const {
   if (palette) {
     for (const palette::Chunk& chunk : palette->chunks) chunk.check_verbatim_order();
   } else if (coded) {
-    require(reinterpret_cast<uintptr_t>(coded->payload) % alignof(uint32_t) == 0, "is not aligned");
-    check_table(coded->table());
-    for (size_t i = 0; i < coded->panels(); ++i) check_panel(*coded, i, payload_bytes);
+    coded->check(payload_bytes);
   }
 }
 

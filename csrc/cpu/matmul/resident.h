@@ -25,9 +25,12 @@ struct Resident {
   // Tasks that start on multiples of this never transcode a panel twice.
   size_t row_unit() const { return coded ? coded->panel_rows : 1; }
 
-  // Where these rows lie, unless they have to be transcoded first.
+  // Where the runs of these rows lie.
   Extent extent(size_t first_row, size_t count) const {
-    if (!palette) return {};
+    if (coded) {
+      return {reinterpret_cast<uintptr_t>(coded->payload + coded->row_offset(first_row)),
+              count * runs_per_row * coded::kRunBytes};
+    }
     const palette::Chunk& chunk = palette->chunk_of(first_row);
     const size_t row_bytes = runs_per_row * palette::kRunBytes;
     return {reinterpret_cast<uintptr_t>(chunk.runs + (first_row - chunk.first_row) * row_bytes),

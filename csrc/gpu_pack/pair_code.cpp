@@ -1,4 +1,4 @@
-#include "cpu/codec/pair_code.h"
+#include "gpu_pack/pair_code.h"
 
 #include "cpu/isa/kernels.h"
 

@@ -1,4 +1,4 @@
-// The Huffman code of resident matrices, on the CPU and on GPUs. Its symbols are pairs of palette
+// The Huffman code of matrices that are resident on GPUs. Its symbols are pairs of palette
 // indices, one in each nibble. Signs are noise and stay raw, so one look-up covers more weights.
 #pragma once
 
