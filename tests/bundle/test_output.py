@@ -90,6 +90,16 @@ def test_a_run_killed_between_its_renames_is_recovered(cli, model, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["model", "out"]
 
 
+def test_tidying_recovers_a_killed_run_and_spares_a_live_one(tmp_path):
+    write_folder(tmp_path / ".out.unweight-partial", {"old/file": b"old", "new/file": b"new"})
+    output.tidy(tmp_path / "out")
+    assert os.listdir(tmp_path) == ["out"] and read_folder(tmp_path) == {"out/file": b"old"}
+    with output.staged_folder(tmp_path / "live", [], [], False) as folder:
+        with pytest.raises(UnweightError, match="another process is writing it"):
+            output.tidy(tmp_path / "live")
+        assert folder.is_dir()
+
+
 def run_as_a_user(folder, *args):
     """Run a command without root's power to override file modes, and give its one line."""
 

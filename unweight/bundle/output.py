@@ -33,7 +33,7 @@ def staged_folder(
         )
     final, staging = _resolve(target)
     for source in sources:
-        if _holds(final, source) or _holds(final, source.parent):
+        if holds(final, source) or holds(final, source.parent):
             raise UnweightError(f"{target}: is or holds the input, {source}; choose another output")
     new, old = staging / "new", staging / "old"
     with _naming(target), _parents(staging), _locked(staging, target):
@@ -73,6 +73,13 @@ def staged_file(target: Path) -> Iterator[Path]:
             draft.unlink(missing_ok=True)
 
 
+def tidy(target: Path) -> None:
+    """Clear away what a killed writer of `target` left, putting back an output moved aside."""
+    final, staging = _resolve(target)
+    with _naming(target), _locked(staging, target):
+        _clear(staging / "new", staging / "old", final)
+
+
 def _resolve(target: Path) -> tuple[Path, Path]:
     """Where `target` really is, and the hidden folder beside it in which it is written."""
     with _naming(target), suppress(FileNotFoundError):
@@ -82,7 +89,7 @@ def _resolve(target: Path) -> tuple[Path, Path]:
     return final, final.parent / f".{final.name}{roles.STAGING_SUFFIX}"
 
 
-def _holds(folder: Path, path: Path) -> bool:
+def holds(folder: Path, path: Path) -> bool:
     """Whether `path` is or lies in `folder`. Names can differ in case or by a bind mount."""
     real = Path(os.path.realpath(path))
     for above in (real, *real.parents):
