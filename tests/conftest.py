@@ -1,8 +1,10 @@
 import json
 from collections import defaultdict
+from contextlib import suppress
 
 import hypothesis
 import numpy as np
+import psutil
 import pytest
 from click.testing import CliRunner
 from huggingface_hub import constants
@@ -40,6 +42,27 @@ def pytest_terminal_summary(terminalreporter):
             paths[path].append(report.nodeid.partition("[")[2].rstrip("]"))
     for path, kinds in paths.items():
         terminalreporter.write_line(f"{len(kinds)} took the {path} path: {' '.join(sorted(kinds))}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Kills the processes that a test has started, if it fails before it could end them."""
+    earlier = set(psutil.pids())
+    try:
+        return (yield)
+    except BaseException:
+        for child in psutil.Process().children(recursive=True):
+            if child.pid not in earlier:
+                with suppress(psutil.NoSuchProcess):
+                    child.kill()
+        raise
+
+
+@pytest.fixture(autouse=True)
+def offline(request, monkeypatch):
+    """Only the tests that take a real model, in a fixture named real_*, may ask the Hub."""
+    if not any(name.startswith("real_") for name in request.fixturenames):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,7 @@ from unweight.errors import UnweightError
 
 IS_WINDOWS = sys.platform == "win32"
 RUNS_GPUS = not IS_WINDOWS
-END_OF_INPUT_KEYS = "Ctrl-Z" if IS_WINDOWS else "Ctrl-D"
+END_OF_INPUT_KEYS = "Ctrl-Z and Enter" if IS_WINDOWS else "Ctrl-D"
 IN_USE = "is open in another program, as a loaded model is, or is protected; close it and try again"
 
 # A virus scanner opens each new file for a moment, and Windows renames nothing that is open.

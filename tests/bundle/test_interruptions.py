@@ -31,9 +31,10 @@ for name in ("write_file", "sync", "exchange"):
     for module in modules:
         setattr(module, name, announced)
 
-for stop in itertools.count(1):
+for stop in range(1, 500):
     shutil.copytree("start", str(stop))
     if not os.fork():
+        signal.alarm(60)
         os.chdir(str(stop))
         events = itertools.count(1)
         def hook(event, args):
@@ -53,8 +54,11 @@ for stop in itertools.count(1):
             os._exit(9)
     status = os.waitstatus_to_exitcode(os.wait()[1])
     assert status != 9, "an exception escaped"
+    assert status != -signal.SIGALRM, "the command hung"
     if status == 7:
         break
+else:
+    sys.exit("the command never ran to its end")
 """
 
 

@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import struct
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ import unweight
 from unweight.bundle import checkpoint, header, limits
 from unweight.bundle.containers import container_header
 from unweight.bundle.manifest import Blob, Manifest, StoredFile
+from unweight.bundle.pieces import Piece
 from unweight.codec.chunks import encode_chunk
 from unweight.codec.layout import Layout
 
@@ -83,6 +86,14 @@ def write_bomb(folder, dtype, shape, copies):
 
 
 def test_a_small_bundle_of_half_a_petabyte(cli, tmp_path, monkeypatch):
+    def decode_only_the_header(piece, *args, decode=Piece.decode):
+        """Should a refusal fail, this keeps the zeros from filling the disk or the memory."""
+        assert piece.chunk.source_bytes < 8 << 20
+        return decode(piece, *args)
+
+    monkeypatch.setattr(Piece, "decode", decode_only_the_header)
+    # Some containers report exabytes free.
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**13, free=10**12))
     write_bomb(tmp_path / "bomb", "U8", [8 << 30], 1 << 16)
     assert "needs 562,949," in cli.error("decompress", "bomb")
     assert os.listdir(tmp_path) == ["bomb"]
@@ -93,6 +104,7 @@ def test_a_small_bundle_of_half_a_petabyte(cli, tmp_path, monkeypatch):
         next(unweight.iter_tensors("bomb"))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak memory from /proc")
 def test_a_tensor_of_over_two_billion_weights_streams(tmp_path):
     """The file is sparse, but for a megabyte of weights beyond 4 GiB and a tensor after them."""
@@ -104,7 +116,9 @@ def test_a_tensor_of_over_two_billion_weights_streams(tmp_path):
         file.seek(size - len(tail), os.SEEK_CUR)
         file.write(tail + b"end")
     script = (
+        "import resource\n"
         "from unweight.cli import main\n"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (50 << 20, 50 << 20))\n"
         "for command in 'compress huge.safetensors -o b', 'verify b huge.safetensors':\n"
         "    main(command.split(), standalone_mode=False)\n"
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
