@@ -43,6 +43,13 @@ def bits_of(dtype, values):
 TYPES = ["BF16", "F16", "F32", "F8_E4M3", "F8_E5M2"]
 # A type, the weights, and a base for them.
 CASES = {
+    **{f"{t}, few changed": (t, spiked(bits_of(t, VALUES)), bits_of(t, VALUES)) for t in TYPES},
+    "a small step": ("BF16", stepped(gaussian(300, 231), 0.01), gaussian(300, 231)),
+    "low bits cleared": (
+        "F32",
+        bits_of("F32", VALUES) & 0xFFFF0000,
+        spiked(bits_of("F32", VALUES) & 0xFFFF0000) | (VALUES > 0.15),
+    ),
     **{t: (t, spiked(bits_of(t, VALUES)), spiked(bits_of(t, VALUES + 0.001))) for t in TYPES},
     **{
         name: ("BF16", make(RNG, (40, 200)), make(RNG, (40, 200)))
@@ -88,6 +95,14 @@ def test_every_instruction_set_writes_and_reads_what_the_twin_reads(case, is_del
     assert decode_ans(chunk, base.tobytes() if is_delta else None) == bits.tobytes()
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_a_delta_decodes_onto_its_base(isa, case):
+    dtype, bits, base = CASES[case]
+    memory = as_bytes(base).copy()
+    ans.decode(encode(dtype, bits, base), memory, memory)
+    assert memory.tobytes() == bits.tobytes()
+
+
 def test_a_chunk_that_starts_inside_a_row_keeps_to_the_rows():
     bits = bits_of("F16", RNG.normal(0, 1, (200, 1000)) * 4.0 ** RNG.integers(-4, 4, (200, 1)))
     layout, source = Layout.of("F16", bits.shape), as_bytes(bits)[1000:]
@@ -122,6 +137,20 @@ def test_no_chunk_is_larger_than_in_a_distribution_bundle(isa, case):
     most = encode_chunk(source, layout, ["huffman"])[1].size
     assert encode_chunk(source, layout, ARCHIVE)[1].size <= most
     assert encode_against(source, layout, ARCHIVE, as_bytes(base))[1].size <= most
+
+
+def test_damage_to_a_delta_of_few_changes_is_refused_or_harmless(isa):
+    base = gaussian(50, 100)
+    bits = stepped(base, 0.01)
+    good, refused = encode("BF16", bits, base), 0
+    for at in range(good.size):
+        stored = good.copy()
+        stored[at] ^= 0x81
+        try:
+            decode(stored, bits, base)
+        except _native.FormatError:
+            refused += 1
+    assert refused > good.size / 2
 
 
 @pytest.mark.parametrize("is_delta", [False, True])

@@ -26,12 +26,35 @@ uint8_t count_zero_bits(const Header& header, const uint8_t* source) {
   return __builtin_ctzll(seen | uint64_t{1} << header.low_bits());
 }
 
+constexpr size_t kSamples = 256;
+
+uint32_t sample_at(const Header& header, const uint8_t* elements, size_t number) {
+  return element_at(header, elements, number * 2654435761 % header.elements);
+}
+
+// Once more than one element in so many has changed, most groups hold a change.
+constexpr size_t kSparseElementsPerChange = 24;
+constexpr size_t kChangeBits = 6;  // About what such a change costs.
+
+bool has_few_changes(const Header& header, const uint8_t* source, const uint8_t* base) {
+  size_t changes = 0;
+  for (size_t i = 0; i < kSamples; ++i) {
+    changes += sample_at(header, source, i) != sample_at(header, base, i);
+  }
+  return changes * kSparseElementsPerChange <= kSamples;
+}
+
+bool has_few_words(const Header& header) {
+  return size_t{header.words} * kWordBits / kChangeBits * kSparseElementsPerChange <=
+         header.elements;
+}
+
 // Exponents end sharply above and trail off below, so the contexts end just past most of a sample.
 uint8_t choose_first_exponent(const Header& header, const uint8_t* base) {
-  constexpr size_t kSamples = 256, kSamplesAbove = 4;
+  constexpr size_t kSamplesAbove = 4;
   std::array<uint8_t, kSamples> exponents;
   for (size_t i = 0; i < kSamples; ++i) {
-    const uint32_t element = element_at(header, base, i * 2654435761 % header.elements);
+    const uint32_t element = sample_at(header, base, i);
     exponents[i] = element >> header.mantissa_bits & header.max_scale() >> kSymbolMantissaBits;
   }
   const auto high = exponents.end() - 1 - kSamplesAbove;
@@ -119,7 +142,7 @@ std::vector<uint16_t> row_scales(const LaneKernels& kernels, const Header& heade
 }
 
 // A quarter of a large chunk gives frequencies that cost about 0.002 bits a weight more than all.
-std::vector<Frequencies> choose_frequencies(const LaneKernels& kernels, const Header& header,
+std::vector<Frequencies> choose_frequencies(const Loops& loops, const Header& header,
                                             const uint8_t* source, Blocks& blocks) {
   constexpr size_t kLeastSample = 1 << 16, kMaxStride = 4;
   const size_t stride = std::clamp<size_t>(header.elements / kLeastSample, 1, kMaxStride);
@@ -128,9 +151,8 @@ std::vector<Frequencies> choose_frequencies(const LaneKernels& kernels, const He
     // Each block starts elsewhere, so that the sample does not keep to a few columns.
     const size_t first = std::min((block * 2654435761 >> 16) % stride, blocks.rounds(block));
     const size_t skipped = first * kLanes * header.width;
-    kernels.loops(header).count(header, blocks.values(source, block) + skipped,
-                                blocks.guides(block) + skipped, blocks.rounds(block) - first,
-                                stride, counts.data());
+    loops.count(header, blocks.values(source, block) + skipped, blocks.guides(block) + skipped,
+                blocks.rounds(block) - first, stride, counts.data());
   }
   std::vector<Frequencies> frequencies(counts.size());
   std::transform(counts.begin(), counts.end(), frequencies.begin(), normalize);
@@ -153,9 +175,10 @@ size_t encode(const LaneKernels& kernels, Header header, const uint8_t* source, 
               uint8_t* chunk) {
   header.zero_bits = count_zero_bits(header, source);
   header.first_exponent = base ? choose_first_exponent(header, base) : 0;
+  const Loops& loops = kernels.loops(header, base && has_few_changes(header, source, base));
   Model model{{}, row_scales(kernels, header, source)};
   Blocks blocks(header, model, base);
-  model.frequencies = choose_frequencies(kernels, header, source, blocks);
+  model.frequencies = choose_frequencies(loops, header, source, blocks);
   const Scratch<uint32_t> table(header.contexts() * kSymbols);
   fill_encode_table(header, model, table.data());
 
@@ -163,8 +186,8 @@ size_t encode(const LaneKernels& kernels, Header header, const uint8_t* source, 
   std::fill_n(stream.states, kLanes, kFirstState);
   uint8_t* const stack = chunk + sizeof header;
   for (size_t block = blocks.count(); block--;) {  // The decoder pops them in order.
-    kernels.loops(header).encode(header, table.data(), blocks.values(source, block),
-                                 blocks.guides(block), blocks.rounds(block), stream, stack);
+    loops.encode(header, table.data(), blocks.values(source, block), blocks.guides(block),
+                 blocks.rounds(block), stream, stack);
   }
   header.words = stream.words;
   write_unaligned(chunk, header);
@@ -189,14 +212,15 @@ void decode(const LaneKernels& kernels, const uint8_t* chunk, size_t chunk_bytes
   const Scratch<uint32_t> table(header.contexts() * kSlots);
   fill_decode_table(model, table.data());
 
+  const Loops& loops = kernels.loops(header, has_few_words(header));
   Stream stream{{}, header.words};
   std::memcpy(stream.states, chunk + model_offset - kStateBytes, kStateBytes);
   Blocks blocks(header, model, base);
   for (size_t block = 0; block < blocks.count(); ++block) {
     uint8_t* const target = out + blocks.offset(block);
     uint8_t* const values = blocks.is_padded(block) ? blocks.padded_values() : target;
-    kernels.loops(header).decode(header, table.data(), values, blocks.guides(block),
-                                 blocks.rounds(block), stream, chunk + sizeof header);
+    loops.decode(header, table.data(), values, blocks.guides(block), blocks.rounds(block), stream,
+                 chunk + sizeof header);
     if (values != target) std::memcpy(target, values, blocks.bytes(block));
   }
   require(

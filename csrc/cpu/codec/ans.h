@@ -29,7 +29,7 @@ struct Loops {
 
 struct ElementKernels {
   uint16_t (*row_scale)(const Header& header, const uint8_t* values, size_t count);
-  Loops scaled, delta;
+  Loops scaled, delta, sparse_delta;
 };
 
 // ans_lanes.h defines these for each instruction set.
@@ -37,8 +37,10 @@ struct LaneKernels {
   ElementKernels by_width[3];  // 1, 2 and 4 bytes.
 
   const ElementKernels& of(const Header& header) const { return by_width[header.width / 2]; }
-  const Loops& loops(const Header& header) const {
-    return header.is_delta() ? of(header).delta : of(header).scaled;
+  // Symbol 0 stands for an unchanged element only if no zero bits are left out.
+  const Loops& loops(const Header& header, bool is_sparse) const {
+    if (!header.is_delta()) return of(header).scaled;
+    return is_sparse && !header.zero_bits ? of(header).sparse_delta : of(header).delta;
   }
 };
 
@@ -52,6 +54,7 @@ const LaneKernels& lane_kernels(std::string_view isa);
 size_t encode(const LaneKernels& kernels, Header header, const uint8_t* source, const uint8_t* base,
               uint8_t* chunk);
 
+// `out` may be `base` itself.
 void decode(const LaneKernels& kernels, const uint8_t* chunk, size_t chunk_bytes,
             const uint8_t* base, uint8_t* out, size_t out_bytes);
 

@@ -53,6 +53,17 @@ UNWEIGHT_INLINE Lanes gather_near(const uint32_t* table, Lanes at, uint32_t) {
   return gather(table, at);
 }
 
+UNWEIGHT_INLINE Lanes pick(const uint32_t (&table)[kDeltaContexts], Lanes at) {
+  const auto* const halves = (const __m256_u*)table;
+  return Lanes(_mm256_blendv_ps(_mm256_permutevar8x32_ps(halves[0], __m256i(at)),
+                                _mm256_permutevar8x32_ps(halves[1], __m256i(at)),
+                                __m256(at << 28)));
+}
+
+UNWEIGHT_INLINE bool any_above(Lanes lanes, Lanes limits) {
+  return _mm256_movemask_ps(__m256(lanes <= limits)) != 0xFF;
+}
+
 UNWEIGHT_INLINE Lanes spill(Lanes states, Lanes limits, uint8_t*& top) {
   const Signed stays = Signed(states >> kWordBits) < Signed(limits);
   const unsigned spills = _mm256_movemask_ps(__m256(stays)) ^ 0xFF;

@@ -50,6 +50,14 @@ UNWEIGHT_INLINE Lanes gather_near(const uint32_t* table, Lanes at, uint32_t firs
                                        _mm512_permutex2var_epi32(entries[2], near, entries[3])));
 }
 
+UNWEIGHT_INLINE Lanes pick(const uint32_t (&table)[kDeltaContexts], Lanes at) {
+  return Lanes(_mm512_maskz_permutexvar_epi32(kAll, __m512i(at), _mm512_loadu_si512(table)));
+}
+
+UNWEIGHT_INLINE bool any_above(Lanes lanes, Lanes limits) {
+  return _mm512_cmpgt_epu32_mask(__m512i(lanes), __m512i(limits));
+}
+
 UNWEIGHT_INLINE Lanes spill(Lanes states, Lanes limits, uint8_t*& top) {
   const auto whole = __m512i(states), high = __m512i(states >> kWordBits);
   const __mmask16 spills = _mm512_cmpge_epi32_mask(high, __m512i(limits));

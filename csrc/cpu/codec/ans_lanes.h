@@ -70,10 +70,8 @@ UNWEIGHT_INLINE Lanes push_bits(Lanes state, Lanes value, Lanes bits, uint8_t*& 
 
 // After the spill the quotient is below 2^20, so FP32 gets it to within 0.2. Half less, cut to an
 // integer, is then the quotient or one short of it, however the processor rounds.
-UNWEIGHT_INLINE Lanes push_symbol(Lanes state, Lanes entry, uint8_t*& top) {
-  const Lanes frequency = entry >> kSlotBits & (2 * kSlots - 1), first_slot = entry & (kSlots - 1);
+UNWEIGHT_INLINE Lanes advance(Lanes state, Lanes frequency, Lanes first_slot) {
   const Reals reciprocal = 1.0f / __builtin_convertvector(Signed(frequency), Reals);
-  state = spill(state, frequency << (kWordBits - kSlotBits), top);
   const Reals estimate = __builtin_convertvector(state, Reals) * reciprocal - 0.5f;
   const auto quotient = Lanes(__builtin_convertvector(estimate, Signed));
   const Lanes rest = state - quotient * frequency;
@@ -81,17 +79,22 @@ UNWEIGHT_INLINE Lanes push_symbol(Lanes state, Lanes entry, uint8_t*& top) {
   return Signed(rest) < Signed(frequency) ? pushed : pushed + (kSlots - frequency);
 }
 
+UNWEIGHT_INLINE Lanes push_symbol(Lanes state, Lanes entry, uint8_t*& top) {
+  const Lanes frequency = entry >> kSlotBits & (2 * kSlots - 1), first_slot = entry & (kSlots - 1);
+  return advance(spill(state, frequency << (kWordBits - kSlotBits), top), frequency, first_slot);
+}
+
 // What a vector of elements adds to its states.
 struct Pushes {
   Lanes entry, extra;
 };
 
-template <class Model>
-UNWEIGHT_INLINE void prepare_round(const Model& model, const uint32_t* table, const uint8_t* values,
-                                   const uint8_t* guides, Pushes* pushes) {
+template <size_t kVectors, class Model>
+UNWEIGHT_INLINE void prepare(const Model& model, const uint32_t* table, const uint8_t* values,
+                             const uint8_t* guides, Pushes* pushes) {
   using Element = typename Model::Element;
   UNWEIGHT_UNROLL
-  for (size_t v = 0; v < kGroups * kGroupVectors; ++v) {
+  for (size_t v = 0; v < kVectors; ++v) {
     const size_t at = v * kVectorLanes * sizeof(Element);
     const Lanes guide = widen(guides + at, Element{});
     const Lanes key = model.key(widen(values + at, Element{}));
@@ -129,7 +132,7 @@ void encode(const Header& header, const uint32_t* table, const uint8_t* values,
   for (size_t round = rounds; round--;) {
     const size_t at = round * kLanes * sizeof(Element);
     Pushes pushes[kGroups * kGroupVectors];
-    prepare_round(model, table, values + at, guides + at, pushes);
+    prepare<kGroups * kGroupVectors>(model, table, values + at, guides + at, pushes);
     UNWEIGHT_UNROLL
     for (size_t done = 0; done < kGroups; ++done) {
       const size_t group = kGroups - 1 - done;
@@ -209,11 +212,14 @@ void decode(const Header& header, const uint32_t* table, uint8_t* values, const 
   stream.words = words;
 }
 
+#include "cpu/codec/ans_sparse.h"
+
 template <class Element>
 constexpr ElementKernels kElementKernels{
     row_scale<Element>,
     {count<Scaled<Element>>, encode<Scaled<Element>>, decode<Scaled<Element>>},
-    {count<Delta<Element>>, encode<Delta<Element>>, decode<Delta<Element>>}};
+    {count<Delta<Element>>, encode<Delta<Element>>, decode<Delta<Element>>},
+    {count_sparse<Delta<Element>>, encode_sparse<Delta<Element>>, decode_sparse<Delta<Element>>}};
 
 constexpr LaneKernels kLaneKernels{
     {kElementKernels<uint8_t>, kElementKernels<uint16_t>, kElementKernels<uint32_t>}};

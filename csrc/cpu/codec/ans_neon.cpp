@@ -42,6 +42,15 @@ UNWEIGHT_INLINE Lanes gather_near(const uint32_t* table, Lanes at, uint32_t) {
   return gather(table, at);
 }
 
+UNWEIGHT_INLINE Lanes pick(const uint32_t (&table)[kDeltaContexts], Lanes at) {
+  const Lanes bytes = at * 0x04040404 + 0x03020100;
+  return Lanes(vqtbl4q_u8(vld1q_u8_x4((const uint8_t*)table), uint8x16_t(bytes)));
+}
+
+UNWEIGHT_INLINE bool any_above(Lanes lanes, Lanes limits) {
+  return vmaxvq_u32(uint32x4_t(lanes > limits));
+}
+
 // A bit for each true lane, and above those four, their count.
 UNWEIGHT_INLINE unsigned mask_and_count(Signed lanes) {
   return vaddvq_u32(uint32x4_t(Lanes(lanes) & Lanes{0x11, 0x12, 0x14, 0x18}));

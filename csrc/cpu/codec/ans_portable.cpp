@@ -30,6 +30,17 @@ UNWEIGHT_INLINE Lanes gather_near(const uint32_t* table, Lanes at, uint32_t) {
   return gather(table, at);
 }
 
+// The same, from a table with an entry for each context of a `delta` chunk.
+UNWEIGHT_INLINE Lanes pick(const uint32_t (&table)[kDeltaContexts], Lanes at) {
+  return gather(table, at);
+}
+
+// Whether any lane is above its limit.
+UNWEIGHT_INLINE bool any_above(Lanes lanes, Lanes limits) {
+  const Signed is_above = lanes > limits;
+  return is_above[0] | is_above[1] | is_above[2] | is_above[3];
+}
+
 // Moves the low word of each state whose high word is at least its limit to the stack, in the
 // order of the lanes. It may write a vector's worth of words.
 UNWEIGHT_INLINE Lanes spill(Lanes states, Lanes limits, uint8_t*& top) {

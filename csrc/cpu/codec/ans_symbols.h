@@ -72,11 +72,12 @@ struct Delta : Keys<Element> {
 
   UNWEIGHT_INLINE explicit Delta(const Header& header)
       : Keys<Element>(header),
-        mantissa_bits(repeat(header.mantissa_bits - header.zero_bits)),
+        mantissa_bits(repeat(header.mantissa_bits)),
         first_exponent(repeat(header.first_exponent)) {}
 
   UNWEIGHT_INLINE Lanes context(Lanes base) const {
-    const auto exponent = Signed((this->magnitude(base) >> mantissa_bits) - first_exponent);
+    const Lanes signless = base & ((uint32_t{1} << kSignBit) - 1);
+    const auto exponent = Signed((signless >> mantissa_bits) - first_exponent);
     return Lanes(smaller(larger(exponent, Signed{}), Signed(repeat(kDeltaContexts - 1))));
   }
   UNWEIGHT_INLINE Lanes extra_bits(Lanes symbol) const {
