@@ -12,6 +12,7 @@ from rich.table import Table
 from torch import nn
 
 from unweight.plans import projection_of
+from unweight.torch.guard.probe import refusals
 from unweight.torch.loading.parameters import parameters_of
 from unweight.torch.weight.parameter import packed_of
 
@@ -89,4 +90,6 @@ def explain(model: nn.Module) -> Report:
     unknown = f"no fast path has seen a forward pass of this {type(model).__name__}"
     passes = (_passes[module] for module in model.modules() if module in _passes)
     _, path, reason = max(passes, default=(0, "layers", unknown))
+    if reason:
+        reason = "; ".join([reason, *refusals(model)])
     return Report(path, reason, rows)

@@ -21,7 +21,7 @@ from torch.nn.modules import module as torch_module
 from torch.utils._device import DeviceContext
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
@@ -31,6 +31,7 @@ builtin_linear = torch._C._nn.linear
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 is_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 to_dlpack = torch._C._to_dlpack
+without_modes: Callable[[], Any] = _disable_current_modes
 
 # The one operator that sees both sides of an assignment to `.data`.
 BEFORE_SET_DATA: Any = torch.ops.aten._has_compatible_shallow_copy_type.default

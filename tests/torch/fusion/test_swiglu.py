@@ -7,6 +7,7 @@ from torch import nn
 
 import unweight
 from unweight import _native
+from unweight.torch.backends import cpu
 from unweight.torch.fusion.swiglu import SwiGlu
 
 from tensors import Mlp, assert_same_bits, normal
@@ -18,6 +19,7 @@ def test_one_pass_gives_the_formula(isa, resident, tokens, monkeypatch):
     dense, x = Mlp(200, 333), 30 * normal(tokens, 200).float()
     x[0, 0] = 1e4  # Far enough for the exponential to overflow either way.
     fused = unweight.compress_model(copy.deepcopy(dense), resident)
+    fused(x)  # The probe also runs the products apart.
     monkeypatch.delattr(_native.Matrix, "multiply")
     expected = dense.double()(x.double())
     assert torch.all((fused(x) - expected).norm(dim=1) <= 1e-5 * expected.norm(dim=1))
@@ -66,3 +68,25 @@ def test_whatever_is_attached_still_runs(change):
 def test_other_formulas_are_not_fused(forward):
     module = type("Other", (Mlp,), {"forward": forward})(64, 96).eval()
     assert not isinstance(unweight.compress_model(module), SwiGlu)
+
+
+def halved_for_tensors(m, x):
+    """Symbols take it for SwiGLU."""
+    y = m.w2(m.act(m.w1(x)) * m.w3(x))
+    return y / 2 if torch.is_tensor(y) else y
+
+
+@pytest.mark.parametrize("fault", ["module", "kernel"])
+@torch.no_grad()
+def test_a_fusion_that_disagrees_is_not_used(fault, monkeypatch, caplog):
+    kind = type(
+        f"Wrong_{fault}", (Mlp,), {"forward": halved_for_tensors} if fault == "module" else {}
+    )
+    if fault == "kernel":
+        monkeypatch.setattr(cpu, "swiglu", lambda *a, right=cpu.swiglu: 0.94 * right(*a))
+    model, x = unweight.compress_model(nn.Sequential(kind(64, 96), kind(64, 96))), normal(3, 64)
+    for fused in model:
+        assert isinstance(fused, SwiGlu)
+        assert_same_bits(fused(x), kind.forward(fused, x))
+    words = f"{kind.__name__} is not fused: in a probe, its own forward differs by"
+    assert caplog.text.count(words) == 1 and words in unweight.explain(model).reason

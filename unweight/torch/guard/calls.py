@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from unweight.torch.guard.patches import is_stock
+from unweight.torch.guard.patches import is_stock_method
 from unweight.torch.internals import (
     builtin_linear,
     forward_hooks,
@@ -22,7 +22,7 @@ from unweight.torch.internals import (
     is_under_mode,
 )
 
-_LINEAR_FORWARD = nn.Linear.forward if is_stock(nn.Linear, "forward") else None
+_LINEAR_FORWARD = nn.Linear.forward if is_stock_method(nn.Linear, "forward") else None
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 
 

@@ -1,14 +1,11 @@
-"""Finds the functions that a module's `forward` can reach, and whether any has been replaced.
+"""Finds the functions that a module's `forward` can reach, and whether a user has replaced any.
 
-A patch may be older than this process's first look, so a function is judged by where its code is
-from and what it is called, and not by comparing it with an earlier value.
+A patch may be older than this process's first look, so a function is judged by the file that its
+code is from. That does not show that it is right: the probe does.
 """
 
 import contextlib
-import dis
-import functools
 import inspect
-import linecache
 import os
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -69,7 +66,7 @@ def _layers(value: Any) -> Iterator[FunctionType]:
     """A function's decorators, from the outermost, and then the function."""
     if isinstance(value, nn.Module):  # A decorator has made a module of it.
         forward = vars(value).get("forward", type(value).forward)
-        yield from _layers(forward)
+        yield from _layers(getattr(forward, "__func__", forward))
         value = next((v for v in _closure(forward) if isinstance(v, FunctionType)), None)
     while isinstance(value, FunctionType):
         yield value
@@ -82,46 +79,32 @@ def _closure(function: Any) -> Iterator[Any]:
             yield cell.cell_contents
 
 
-@functools.cache
-def _names(code: CodeType) -> tuple[list[list[str]], list[str]]:
-    """The dotted names in `code` that begin with a global, and its other attributes' names."""
-    dotted: list[list[str]] = []
-    attributes: list[str] = []
-    names = attributes
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "LOAD_GLOBAL":
-            dotted.append(names := [instruction.argval])
-        elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            names.append(instruction.argval)
-        elif instruction.opname != "EXTENDED_ARG":
-            names = attributes
-    for nested in code.co_consts:
-        if isinstance(nested, CodeType):
-            dotted += _names(nested)[0]
-            attributes += _names(nested)[1]
-    return dotted, attributes
+def _names(code: CodeType) -> list[str]:
+    """The globals and the attributes that `code` names."""
+    nested = (_names(each) for each in code.co_consts if isinstance(each, CodeType))
+    return [name for names in (code.co_names, *nested) for name in names]
 
 
 def _looked_up(
     function: FunctionType, module: Any, kind: type, settings: Collection[str]
 ) -> Iterator[Binding]:
-    dotted, attributes = _names(function.__code__)
-    for name in attributes:
+    """What the names in `function` find in its class, its file, or a module that it names."""
+    names, registries = _names(function.__code__), list(_closure(function))
+    for name in names:
         # Names such as `to` and `float` are those of a tensor's methods.
         if inspect.isfunction(getattr(kind, name, None)) and not hasattr(nn.Module, name):
             yield Binding(kind, name)
-    registries = list(_closure(function))
-    for names in dotted if module else ():
-        space = module
-        for name in names:
-            value = vars(space).get(name)
-            if isinstance(value, ModuleType) and value.__name__ not in sys.stdlib_module_names:
-                space = value
-                continue
-            if callable(value) and not isinstance(value, type | Mapping):
+    spaces = [module] if module else []
+    for space in spaces:
+        for name in filter(vars(space).__contains__, names):
+            value = vars(space)[name]
+            if isinstance(value, ModuleType):
+                if value not in spaces and value.__name__ not in sys.stdlib_module_names:
+                    spaces.append(value)
+            elif isinstance(value, Mapping):
+                registries.append(value)
+            elif callable(value) and not isinstance(value, type):
                 yield Binding(space, name)
-            registries.append(value)
-            break
     for registry in registries:
         if isinstance(registry, Mapping) and type(registry) is not dict:
             yield from (Binding(registry, key) for key in sorted(settings) if key in registry)
@@ -130,57 +113,35 @@ def _looked_up(
 def patch_obstacle(classes: Iterable[type], settings: Collection[str] = ()) -> str | None:
     """Names a function that these classes reach and that is not their own library's, or torch's."""
     for kind in classes:
-        for owner, name in reachable([kind], settings):
-            if not is_stock(owner, name, _package_of(kind)):
-                return f"{Binding(owner, name)} is patched"
+        for binding in reachable([kind], settings):
+            if not _is_stock(binding.value(), kind):
+                return f"{binding} is patched"
     return None
 
 
-def is_stock(owner: Any, name: str, package: str = "torch") -> bool:
-    """Whether `owner` has under `name` what the source of torch or of `package` gave it."""
-    value = Binding(owner, name).value()
-    if isinstance(owner, type):
-        owner = next((base for base in owner.__mro__ if name in vars(base)), owner)
-    if isinstance(value, nn.Module) and (
-        "forward" in vars(value) or value._forward_hooks or value._forward_pre_hooks
-    ):
+def _is_stock(value: Any, kind: type) -> bool:
+    """Whether all the code of `value` is from torch, from Python, or from the library of `kind`."""
+    packages = (*_TRUSTED, kind.__module__.partition(".")[0])
+    if isinstance(value, nn.Module) and (value._forward_hooks or value._forward_pre_hooks):
         return False
-    layers = list(_layers(value))
-    if not layers:  # A built-in, a class, or a wrapper such as a cache. A mock has no name.
-        library = (getattr(value, "__module__", None) or "torch").partition(".")[0]
-        if isinstance(value, type):
-            return library in ("torch", package) and name in value.__name__.lower()
-        prefixed = f"{getattr(owner, '__name__', '').rpartition('.')[2]}_{name}"  # As in linalg.
-        is_known = library in ("torch", package) or library in sys.stdlib_module_names
-        return is_known and getattr(value, "__name__", None) in (name, prefixed)
-    if not all(_is_from(f.__code__.co_filename, (*_TRUSTED, package)) for f in layers):
-        return False
-    code = layers[-1].__code__
-    if isinstance(owner, Mapping):
-        return name in code.co_name
-    if isinstance(owner, type):
-        return code.co_qualname.startswith(f"{owner.__qualname__}.") or (
-            code.co_name.startswith("_") and "." not in code.co_qualname
-        )
-    file = getattr(owner, "__file__", None) or ""
-    if f"def {name}(" in _definitions(file):
-        return (code.co_filename, code.co_name) == (file, name)
-    return layers[-1].__name__ == name
+    if layers := list(_layers(value)):
+        return all(_is_from(function.__code__.co_filename, packages) for function in layers)
+    if isinstance(value, type):
+        return value.__module__.partition(".")[0] in packages
+    if hasattr(value, "__wrapped__"):  # A cache.
+        return _is_stock(value.__wrapped__, kind)
+    return inspect.isbuiltin(value) or type(value).__module__.partition(".")[0] in packages
 
 
 _verdicts: dict[tuple[type, str], tuple[Any, bool]] = {}
 
 
 def is_stock_method(kind: type, name: str) -> bool:
-    """`is_stock` for a class of any library, and quick enough to ask on every call."""
+    """Whether a method is its library's own. It is quick enough to ask on every call."""
     method, known = getattr(kind, name, None), _verdicts.get((kind, name))
     if known is None or known[0] is not method:
-        known = _verdicts[kind, name] = method, is_stock(kind, name, _package_of(kind))
+        known = _verdicts[kind, name] = method, method is None or _is_stock(method, kind)
     return known[1]
-
-
-def _package_of(kind: type) -> str:
-    return kind.__module__.partition(".")[0]
 
 
 def _is_from(file: str, packages: Iterable[str]) -> bool:
@@ -191,8 +152,3 @@ def _is_from(file: str, packages: Iterable[str]) -> bool:
         or any(file == getattr(module, "__file__", None) for module in modules)
         or os.path.dirname(file) == os.path.dirname(os.__file__)
     )
-
-
-@functools.cache
-def _definitions(file: str) -> str:
-    return "".join(line for line in linecache.getlines(file) if line.startswith("def "))

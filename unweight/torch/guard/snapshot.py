@@ -108,6 +108,8 @@ class Snapshot:
         self._owners = [binding.owner for binding in attributes]
         self._names = [binding.name for binding in attributes]
         self._functions = [binding.value() for binding in attributes]
+        # A verdict on these modules holds for others only if they reach the same code.
+        self.functions = (*self._functions, *(function for _, function in self._entries))
 
     def _tensor_layouts(self) -> list[list[Any]]:
         return [list(map(read, self._tensors)) for read in _LAYOUT]
@@ -166,6 +168,9 @@ class Recognised(Generic[Result]):
 
 
 def forget(model: nn.Module) -> None:
-    """Drop what is cached for the modules of `model`, and with it any weights that they had."""
+    """Drop what is cached for the modules of `model` that have changed, with their old weights."""
     for module in model.modules():
-        vars(module).pop(_RESULTS, None)
+        known = getattr(vars(module).get(_RESULTS), "by_recogniser", {})
+        for recogniser, (snapshot, _) in list(known.items()):
+            if not snapshot.holds():
+                known.pop(recogniser, None)

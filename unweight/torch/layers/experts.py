@@ -1,22 +1,19 @@
 """Compressed experts, for any module that has transformers' experts interface."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from unweight.torch import backends
-from unweight.torch.guard.calls import call_obstacle, module_obstacle
-from unweight.torch.guard.formulas import formula_of, gated
-from unweight.torch.guard.patches import patch_obstacle
-from unweight.torch.guard.plain import plain_class, stand_in
-from unweight.torch.guard.snapshot import Recognised, Snapshot
+from unweight.torch.guard.calls import call_obstacle
+from unweight.torch.guard.plain import stand_in
 from unweight.torch.internals import is_watched
 from unweight.torch.layers.compressed import CompressedLayer
+from unweight.torch.layers.fused_experts import recognition_of
 from unweight.torch.packed import PackedWeight
 
 STACK_NAMES = ("gate_up_proj", "up_proj", "down_proj")
-_GATE_THEN_UP = gated(("chunk", 0, 2, -1, "x"), ("chunk", 1, 2, -1, "x"))
 
 
 def has_experts_interface(module: nn.Module) -> bool:
@@ -26,27 +23,6 @@ def has_experts_interface(module: nn.Module) -> bool:
 def parts_of(module: Any, name: str) -> int:
     """Two if each expert of that stack has gate's rows followed by up's, and else one."""
     return 2 if name == "gate_up_proj" and not module.is_transposed else 1
-
-
-class _Known(NamedTuple):
-    is_stock: bool  # Then it reads only the experts that are routed to.
-    is_swiglu: bool
-
-
-def _recognise(module: Any, snapshot: Snapshot) -> _Known:
-    if patch_obstacle(dict.fromkeys(map(plain_class, module.modules())), snapshot.settings):
-        return _Known(False, False)
-    extras = ("has_bias", "is_transposed", "has_post_expert_norm")
-    is_swiglu = (
-        module.has_gate
-        and not any(getattr(module, extra, False) for extra in extras)
-        and not any(module_obstacle(*child) for child in module.named_children())
-        and formula_of(stand_in(module)._apply_gate) == _GATE_THEN_UP
-    )
-    return _Known(True, is_swiglu)
-
-
-_known = Recognised(_recognise, with_tensors=False)
 
 
 class Experts(CompressedLayer):
@@ -60,13 +36,25 @@ class Experts(CompressedLayer):
 
     def fusable(self) -> tuple[PackedWeight, PackedWeight] | None:
         """The stacks of gate and up, and of down, if the grouped kernel computes this module."""
-        if self.exact or not _known(self).is_swiglu:
-            return None
+        stacks = self.stacks_or_obstacle()
+        return None if isinstance(stacks, str) else stacks
+
+    def stacks_or_obstacle(self) -> tuple[PackedWeight, PackedWeight] | str:
+        """As `fusable`, but with the reason in place of None. It follows the module's name."""
+        if self.exact:
+            return "is exact"
         gate_up, down = self.runnable("gate_up_proj"), self.runnable("down_proj")
-        if not (gate_up and down) or gate_up.device != down.device:
-            return None
+        if not (gate_up and down):
+            return "lacks a compressed gate_up_proj or down_proj"
+        known = recognition_of(self)
+        if known.obstacle:
+            return known.obstacle
         experts, hidden, inner = down.shape
-        return (gate_up, down) if gate_up.shape == (experts, 2 * inner, hidden) else None
+        if gate_up.device != down.device or gate_up.shape != (experts, 2 * inner, hidden):
+            return "has stacks that do not fit each other"
+        if not known.passes_probe(self, gate_up):
+            return "disagrees with the grouped kernel"
+        return gate_up, down
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -81,7 +69,7 @@ class Experts(CompressedLayer):
     def _run_decoded(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         stacks = {name: packed for name in STACK_NAMES if (packed := self.runnable(name))}
         wanted = None
-        if stacks and _known(self).is_stock:
+        if stacks and recognition_of(self).reads_only_routed:
             # A route to no expert, as to another rank's, adds nothing.
             inside = chosen.clamp(0, next(iter(stacks.values())).shape[0] - 1)
             chosen, weights = inside, weights.masked_fill(inside != chosen, 0)

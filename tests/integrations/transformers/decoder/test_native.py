@@ -18,7 +18,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama as llama
 
 import unweight
-from unweight import _native
+from unweight.integrations.transformers.decoder import native
 from unweight.plans import Choice
 from unweight.torch.backends import cpu
 from unweight.torch.guard import snapshot
@@ -293,7 +293,7 @@ def test_with_amx_torch_takes_the_prompt_and_we_take_the_tokens(monkeypatch):
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_moe"])
 def test_the_native_model_is_built_once(family):
     ours, _ = pair(family)
-    with mock.patch.object(_native, "Model", wraps=_native.Model) as build:
+    with mock.patch.object(native, "NativeModel", wraps=native.NativeModel) as build:
         ours.generate(IDS, max_new_tokens=3)
         with torch.enable_grad():
             ours(IDS)

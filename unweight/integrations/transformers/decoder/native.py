@@ -1,45 +1,45 @@
 """Runs the layers of a transformers decoder on the native engine, when it knows all that they do.
 
 The decoder's own `forward` still makes the embeddings, the masks, the rotary embedding and the
-output. It is given stand-ins for its layers, which note their arguments. The last runs them all,
-and the final norm.
+output. It is given stand-ins for its layers, which note their arguments, and one for its final
+norm, which runs them all.
 """
 
 import contextlib
 import weakref
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from unweight import _native
-from unweight.integrations.transformers.decoder import graphs, kv_cache
+from unweight.integrations.transformers.decoder import engine_probe, graphs
 from unweight.integrations.transformers.decoder.attachments import CAPTURED_OUTPUTS, attachment
+from unweight.integrations.transformers.decoder.engine_step import (
+    Arguments,
+    check_arguments,
+    run_layers,
+)
 from unweight.integrations.transformers.families import (
     is_known_decoder,
     read_final_norm,
     read_layers,
 )
-from unweight.torch.engine.model import NativeModel, Positions
-from unweight.torch.engine.spec import Attention, RmsNorm, Unsupported
+from unweight.torch.engine.model import NativeModel
+from unweight.torch.engine.spec import LayerSpec, RmsNorm, Unsupported
 from unweight.torch.engine.tensors import check_tensor
 from unweight.torch.explain import clear_record, record
 from unweight.torch.guard.calls import call_obstacle
 from unweight.torch.guard.patches import is_stock_method, patch_obstacle
 from unweight.torch.guard.plain import plain_class, stand_in
+from unweight.torch.guard.probe import warn_once
 from unweight.torch.guard.snapshot import Recognised, Snapshot, forget
 from unweight.torch.internals import is_recorded
 from unweight.torch.layers.class_swap import Swapped
 from unweight.torch.layers.experts import Experts
 from unweight.torch.layers.linear import Linear
-
-# The arguments of a layer that the engine uses, or that make no difference under sdpa.
-_KNOWN_ARGUMENTS = frozenset(
-    ("attention_mask", "position_embeddings", "cache", "past_key_values", *CAPTURED_OUTPUTS)
-) | {"position_ids", "cache_position", "use_cache", "token_type_ids", "num_items_in_batch"}
-_MASK_TYPES = (torch.bool, torch.int64, torch.int32)
 
 
 def _is_compressed(module: nn.Module) -> bool:
@@ -50,18 +50,41 @@ def _is_compressed(module: nn.Module) -> bool:
 _suspects: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
 
 
-def _final_norm(norm: nn.Module | None = None) -> RmsNorm | None:
-    """None leaves it to torch, which costs only its own time."""
-    if norm is None or attachment("norm", norm) or patch_obstacle([type(norm)]):
+def _final_norm(module: nn.Module | None = None) -> RmsNorm | None:
+    """The final norm as the engine runs it, or None if torch must run it."""
+    if module is None or attachment("norm", module) or patch_obstacle([type(module)]):
         return None
     try:
-        return read_final_norm(norm)
+        norm = read_final_norm(module)
     except Unsupported:
         return None
+    return norm if engine_probe.norm_agrees(module, norm) else None
 
 
-def _recognise(layers: nn.ModuleList, snapshot: Snapshot) -> NativeModel | str:
-    """A native model of `layers`, or the reason that there can be none."""
+class _Engine:
+    """The native model of some unchanged layers. It is probed before its first run."""
+
+    def __init__(self, specs: list[LayerSpec], final_norm: RmsNorm | None) -> None:
+        self.model = NativeModel(specs, final_norm)
+        self.fault: str | None = None
+        self._specs = specs
+        self._is_probed = False
+
+    def probe_once(self, decoder: Any, arguments: list[Arguments]) -> None:
+        """Raise `Unsupported` unless it agrees with the decoder's own layers."""
+        if not self._is_probed:
+            self.fault = engine_probe.disagreement(
+                decoder.layers, self._specs, decoder.config, arguments
+            )
+            self._is_probed = True
+            if self.fault:
+                warn_once(f"{type(decoder).__name__}: runs its own layers, as {self.fault}")
+        if self.fault:
+            raise Unsupported(self.fault)
+
+
+def _recognise(layers: nn.ModuleList, snapshot: Snapshot) -> _Engine | str:
+    """An engine for `layers`, or the reason that there can be none."""
     for path, module in layers.named_modules():
         if module is not layers and (reason := attachment(f"layers.{path}", module)):
             _suspects[layers] = path
@@ -73,7 +96,7 @@ def _recognise(layers: nn.ModuleList, snapshot: Snapshot) -> NativeModel | str:
     ):
         return reason
     try:
-        return NativeModel(read_layers(layers), _final_norm(*snapshot.others))
+        return _Engine(read_layers(layers), _final_norm(*snapshot.others))
     except Unsupported as unsupported:
         return str(unsupported)
 
@@ -81,7 +104,7 @@ def _recognise(layers: nn.ModuleList, snapshot: Snapshot) -> NativeModel | str:
 _recognised = Recognised(_recognise)
 
 
-def _model_of(layers: nn.ModuleList, norm: nn.Module) -> NativeModel | str:
+def _engine_of(layers: nn.ModuleList, norm: nn.Module) -> _Engine | str:
     # Hooks often change their modules on each call, and each change would cost a new snapshot.
     if (path := _suspects.pop(layers, None)) is not None:
         with contextlib.suppress(AttributeError):  # The module has gone.
@@ -108,12 +131,20 @@ class NativeDecoder(Swapped):
             return super().forward(*args, **kwargs)
         if graphs.is_on_gpu(self):
             return graphs.run_decoder(self, super().forward, args, kwargs)
-        if reason := self._obstacle(kwargs):
-            record(self, "layers", reason)
-            return super().forward(*args, **kwargs)
-        call = _Call(self)
-        decoder = stand_in(self, layers=[call.layer] * call.count, norm=call.norm)
-        return type(decoder).forward(decoder, *args, **kwargs)
+        if not (reason := self._obstacle(kwargs)):
+            call = _Call(self)
+            decoder = stand_in(self, layers=call.layers(), norm=call.norm)
+            try:
+                output = type(decoder).forward(decoder, *args, **kwargs)
+                if call.has_begun:
+                    return output
+            except Exception:  # If the stand-ins are not its cause, it is raised again below.
+                if call.has_begun:
+                    raise
+            reason = f"{type(self).__name__}.forward does more than call each layer in turn"
+        output = super().forward(*args, **kwargs)
+        record(self, "layers", reason)
+        return output
 
     def _obstacle(self, kwargs: dict[str, Any]) -> str | None:
         """Why `forward` cannot even be given stand-ins."""
@@ -131,42 +162,57 @@ class NativeDecoder(Swapped):
         return None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        forget(self)  # The engine would keep the weights that are being replaced.
-        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call, no-any-return]
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        forget(self)  # The engine would keep the weights that were replaced.
+        return self
+
+
+# It stands for a layer's output until the engine runs, so a decoder that uses that output raises.
+_DEFERRED = object()
 
 
 class _Call:
-    """One forward pass of a decoder."""
+    """One forward pass of a decoder.
+
+    The first layer decides whether the engine can run. If it cannot, each stand-in calls its layer.
+    """
 
     def __init__(self, decoder: Any) -> None:
+        self.has_begun = False  # Until then no layer has run, and the pass can be made afresh.
         self._decoder = decoder
         self._layers: nn.ModuleList = decoder._modules["layers"]
         self._norm: nn.Module = decoder._modules["norm"]
-        self._is_normed = False
-        self.count = len(self._layers)
-        self._arguments: list[dict[str, Any]] = []
+        self._deferred: tuple[_Engine, Tensor] | None = None  # With the first layer's input.
+        self._arguments: list[Arguments] = []
 
-    def layer(self, hidden: Tensor, **arguments: Any) -> Tensor:
-        """Stands in for each layer in turn."""
+    def layers(self) -> list[Callable[..., Any]]:
+        return [partial(self._layer, index) for index in range(len(self._layers))]
+
+    def _layer(self, index: int, hidden: Any, /, *args: Any, **arguments: Any) -> Any:
+        if self._deferred is None:
+            if self.has_begun or not self._defer(hidden, args):
+                return self._layers[index](hidden, *args, **arguments)
+        elif hidden is not _DEFERRED or args:
+            raise Unsupported("a layer is not given the output of the one before")
+        if index != len(self._arguments):
+            raise Unsupported("the layers are not called in turn")
         self._arguments.append(arguments)
-        if len(self._arguments) < self.count:
-            return hidden
+        return _DEFERRED
+
+    def _defer(self, hidden: Tensor, args: tuple[Any, ...]) -> bool:
+        """Whether the layers are left to the engine."""
+        self.has_begun = True  # An error in here is not the stand-ins' doing.
         try:
-            output = self._run_natively(hidden)
+            if args:
+                raise Unsupported("the layers are given arguments by position")
+            self._deferred = self._engine(hidden), hidden
         except Unsupported as unsupported:
             record(self._decoder, "layers", str(unsupported))
-        else:
-            record(self._decoder, "native")
-            return output
-        for layer, arguments in zip(self._layers, self._arguments, strict=True):
-            hidden = layer(hidden, **arguments)
-        return hidden
+            return False
+        self.has_begun = False
+        return True
 
-    def norm(self, hidden: Tensor) -> Any:
-        """Stands in for the final norm."""
-        return hidden if self._is_normed else self._norm(hidden)
-
-    def _model(self, hidden: Tensor) -> NativeModel:
+    def _engine(self, hidden: Tensor) -> _Engine:
         if reason := call_obstacle(hidden):
             raise Unsupported(reason)
         if torch.is_grad_enabled() and any(
@@ -174,61 +220,34 @@ class _Call:
         ):
             raise Unsupported("autograd is recording")
         check_tensor(hidden, "the hidden state", (torch.bfloat16,))
-        model = _model_of(self._layers, self._norm)
-        if isinstance(model, str):
-            raise Unsupported(model)
-        model.check(hidden)
-        return model
+        engine = _engine_of(self._layers, self._norm)
+        if isinstance(engine, str):
+            raise Unsupported(engine)
+        engine.model.check(hidden)
+        return engine
 
-    def _run_natively(self, hidden: Tensor) -> Tensor:
-        model = self._model(hidden)
-        first = self._arguments[0]  # Only the mask and the rotary embedding differ by layer.
-        for name in first.keys() - _KNOWN_ARGUMENTS:
-            if first[name] is not None and (name != "is_causal" or first[name] is not True):
-                raise Unsupported(f"the layers are given {name}")
-        positions, which = self._positions(model)
-        batch, tokens, _ = hidden.shape
-        cache = first.get("cache", first.get("past_key_values"))
-        states = kv_cache.states_of(cache, model.mixers, batch)
-        for state, index in zip(states, which, strict=True) if tokens > 1 else ():
-            if isinstance(state, _native.KvCache) and state.end and positions[index].mask is None:
-                # sdpa would put the new tokens at the start of the cached ones.
-                raise Unsupported("tokens follow cached ones with no mask")
-        output = model.run(hidden, positions, which, states)
-        self._is_normed = model.has_final_norm
-        if cache is not None:
-            kv_cache.count_tokens(cache, states, tokens)
-        return output
+    def norm(self, hidden: Any) -> Any:
+        """Stands in for the final norm."""
+        if self._deferred is None:
+            return self._norm(hidden)
+        if hidden is not _DEFERRED or len(self._arguments) != len(self._layers):
+            raise Unsupported("the final norm is not given the output of the last layer")
+        (engine, hidden), self._deferred, self.has_begun = self._deferred, None, True
+        try:
+            output = self._run_natively(engine, hidden)
+        except Unsupported as unsupported:
+            record(self._decoder, "layers", str(unsupported))
+        else:
+            record(self._decoder, "native")
+            return output if engine.model.has_final_norm else self._norm(output)
+        for layer, arguments in zip(self._layers, self._arguments, strict=True):
+            hidden = layer(hidden, **arguments)
+        return self._norm(hidden)
 
-    def _positions(self, model: NativeModel) -> tuple[list[Positions], list[int]]:
-        """The distinct positions that the layers were given, and each layer's index among them."""
-        indices: dict[tuple[int, int, type], int] = {}
-        positions: list[Positions] = []
-        which = []
-        for mixer, arguments in zip(model.mixers, self._arguments, strict=True):
-            mask, rotation = arguments["attention_mask"], arguments["position_embeddings"]
-            index = indices.setdefault((id(mask), id(rotation), type(mixer)), len(indices))
-            if index == len(positions):
-                is_attention = isinstance(mixer, Attention)
-                positions.append(_for_attention(mask, rotation) if is_attention else _padding(mask))
-            which.append(index)
-        return positions, which
-
-
-def _for_attention(mask: Any, rotation: Any) -> Positions:
-    cosines, sines = (check_tensor(part, "the rotary embedding") for part in rotation)
-    if mask is not None:
-        check_tensor(mask, "the attention mask", (torch.bool,))
-    return Positions(mask, cosines, sines)
-
-
-def _padding(mask: Any) -> Positions:
-    if mask is None:
-        return Positions(None, None, None)
-    is_token = check_tensor(mask, "the attention mask", _MASK_TYPES).bool()
-    if not torch.equal(is_token.to(mask.dtype), mask):  # The layers would multiply by it.
-        raise Unsupported("the attention mask is not made of zeros and ones")
-    return Positions(is_token, None, None)
+    def _run_natively(self, engine: _Engine, hidden: Tensor) -> Tensor:
+        check_arguments(self._arguments)
+        engine.probe_once(self._decoder, self._arguments)
+        return run_layers(engine.model, hidden, self._arguments, self._decoder)
 
 
 def attach(model: nn.Module) -> None:

@@ -182,6 +182,7 @@ def read_layers(layers: nn.ModuleList) -> list[LayerSpec]:
         layer, family = _read(module, f"layers.{index}", index)
         layer.expect("DecoderLayer")
         specs.append(family.adapter(layer))
+        layer.expect_all_read()
     return specs
 
 

@@ -11,7 +11,7 @@ from unweight.integrations.transformers.families.part import Part
 from unweight.torch.backends import cpu
 from unweight.torch.engine import spec
 from unweight.torch.internals import builtin_gelu
-from unweight.torch.layers.experts import Experts
+from unweight.torch.layers.experts import STACK_NAMES, Experts
 from unweight.torch.layers.linear import Linear
 from unweight.torch.packed import PackedWeight
 
@@ -172,11 +172,12 @@ def mixture(
     gate.expect("TopKRouter")
     experts.expect("Experts")
     module = experts.module
-    if isinstance(module, Experts) and module.exact:
-        raise experts.unsupported("is exact")
-    weights = module.fusable() if isinstance(module, Experts) else None
-    if not weights or _activation(experts["act_fn"]) != "silu":
-        raise experts.unsupported("is not a stack of compressed SwiGLU experts")
+    weights = module.stacks_or_obstacle() if isinstance(module, Experts) else "is not compressed"
+    if isinstance(weights, str):
+        raise experts.unsupported(weights)
+    if _activation(experts["act_fn"]) != "silu":
+        raise experts.unsupported("has an activation that is not SiLU")
+    experts.note_read(*STACK_NAMES)
     for weight in weights:
         _expect_on_cpu(experts, weight)
     logits = spec.Linear(gate.tensor("weight", 2))

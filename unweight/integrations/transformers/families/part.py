@@ -1,6 +1,6 @@
 """Reads a module of a decoder layer strictly: what is missing or unknown raises `Unsupported`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -19,11 +19,17 @@ class Part:
     home: str  # The Python module that defines the family's classes.
     prefix: str  # Of those classes' names.
     layer_index: int
+    # The names that have been read, by the path and the module. A layer's parts share it.
+    read: dict[tuple[str, Any], set[str]] = field(default_factory=dict)
+
+    def note_read(self, *names: str) -> None:
+        self.read.setdefault((self.path, self.module), set()).update(names)
 
     def __getitem__(self, name: str) -> "Part":
         child = self.module._modules.get(name)
         if child is None or name in vars(self.module):
             raise self.unsupported(f"has no module {name}")
+        self.note_read(name)
         return replace(self, module=child, path=f"{self.path}.{name}")
 
     @property
@@ -46,6 +52,14 @@ class Part:
             raise self.unknown_class()
         self.expect_eval_mode()
 
+    def expect_all_read(self) -> None:
+        """Refuse a child or a tensor, in any of the family's own modules, that nothing has read."""
+        for (path, module), names in self.read.items():
+            if plain_class(module).__module__ == self.home:
+                for name, held in (module._modules | module._parameters | module._buffers).items():
+                    if held is not None and name not in names:
+                        raise Unsupported(f"{path} has {name}, which the engine does not know")
+
     def expect_eval_mode(self) -> None:
         if self.module.training:
             raise self.unsupported("is in training mode")
@@ -57,6 +71,7 @@ class Part:
     def setting(self, name: str) -> Any:
         if not hasattr(self.module, name):
             raise self.unsupported(f"has no {name}")
+        self.note_read(name)
         return getattr(self.module, name)
 
     def expect_setting(self, name: str, *known: Any) -> None:
