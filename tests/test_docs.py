@@ -10,6 +10,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from commands import every_command
 
 from unweight.cli import main
 from unweight.plans import read_plan
@@ -122,12 +123,14 @@ def test_examples(cli, page, bundle, real_model, monkeypatch, tmp_path, stock_lo
 def test_the_synopsis_has_every_command_and_flag():
     (synopsis,) = (text for language, text in blocks(ROOT / "docs" / "usage.md") if not language)
     listed = {
-        line.split()[1]: set(re.findall(r"(?<!\w)--?[a-z][a-z-]*", line))
+        re.match(r"unweight ([a-z ]*[a-z])", line)[1]: set(
+            re.findall(r"(?<!\w)--?[a-z][a-z-]*", line)
+        )
         for line in synopsis.splitlines()
     }
     flags = {
         name: {p.opts[0] for p in c.params if p.opts[0][0] == "-"}
-        for name, c in main.commands.items()
+        for name, c in every_command().items()
     }
     assert listed == {name: found - {"--json", "--revision"} for name, found in flags.items()}
 

@@ -116,7 +116,7 @@ def test_bundles(tensors, pad, trailing, purpose, data):
             kept = data.draw(st.permutations(list(tensors.items())))[data.draw(st.integers(0, 1)) :]
             near = {n: t if isinstance(t, tuple) else stepped(t, 0.1) for n, t in kept}
             write_folder(root / "base", {"other.safetensors": safetensors_bytes(near)})
-            purpose, base = "archive", open_base(hub.locate(root / "base"), dependents=())
+            purpose, base = "archive", open_base(hub.locate(root / "base"))
         decompress(compress(model, root / "b", Preset(purpose), base=base), root / "restored")
         assert read_folder(root / "restored") == files
         read = {

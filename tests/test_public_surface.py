@@ -3,9 +3,9 @@
 import inspect
 
 import click
+from commands import every_command
 
 import unweight
-from unweight.cli import main
 from unweight.serve.app import ChatServer
 
 SIGNATURES = {
@@ -33,6 +33,10 @@ COMMANDS = {
     "verify": "bundle model --min-reduction --max-size --base --logits --revision --json",
     "decompress": "bundle -o --output --base --file --salvage --revision --force --json",
     "inspect": "path --tensors --revision --json",
+    "store add": "folder models --name --json",
+    "store list": "folder --json",
+    "store verify": "folder --json",
+    "store remove": "folder names --json",
     "generate": f"bundle prompt {ANSWER} {LOADING} --json",
     "chat": f"bundle {ANSWER} {LOADING}",
     "serve": f"bundle --host --port --api-key {LOADING}",
@@ -63,12 +67,12 @@ def test_names_and_signatures():
 def test_commands_and_flags():
     found = {
         name: " ".join(o for p in command.params for o in p.opts)
-        for name, command in main.commands.items()
+        for name, command in every_command().items()
     }
     assert found == COMMANDS
     choices = {
         p.opts[0]: list(p.type.choices)
-        for c in main.commands.values()
+        for c in every_command().values()
         for p in c.params
         if isinstance(p.type, click.Choice)
     }

@@ -50,8 +50,15 @@ def test_bad_weights_file(cli, tmp_path, data, cause):
     ("files", "message"),
     [
         ({}, "m: holds no .safetensors file"),
-        ({"pytorch_model.bin": b"PK"}, "only a pickle (pytorch_model.bin)"),
-        ({"x.gguf": b"GGUF"}, "only GGUF (x.gguf)"),
+        ({"config.json": b"{}", "noise": os.urandom(99_999)}, "no weights in any other format"),
+        ({"pytorch_model.bin": b"version https://git-lfs.github.com/spec/v1"}, "git lfs pull"),
+        (
+            {
+                "a.bin": b"PK",
+                "pytorch_model.bin.index.json": b'{"weight_map": {"x": "a.bin", "y": "b.bin"}}',
+            },
+            "m/b.bin: is missing",
+        ),
         (
             {n: data for n, data in sharded_files().items() if not n.startswith("model-2")},
             "m/model-2-of-2.safetensors: is missing",

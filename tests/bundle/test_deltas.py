@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from unweight import UnweightError
-from unweight.bundle import containers, decompress, reader
+from unweight.bundle import containers, decompress, reader, search
 
 from samples import (
     ATTENTION,
@@ -127,7 +127,8 @@ def test_twins_are_stored_once_though_the_base_has_one(cli, tmp_path):
 
 def test_an_unchanged_model_costs_almost_nothing(cli, model, monkeypatch):
     monkeypatch.setattr(containers, "MAX_CONTAINER_BYTES", 1000)  # One then holds no bytes.
-    assert cli.json("compress", model, "--base", model)["bundle_bytes"] < 3000
+    copy = shutil.copytree(model, "copy")
+    assert cli.json("compress", model, "--base", copy)["bundle_bytes"] < 3000
     cli("verify", "model.archive", model)
 
 
@@ -197,7 +198,7 @@ def test_a_base_that_changes_after_it_was_checked_is_not_used(delta, model):
     bundle = reader.Bundle(delta)
     bundle.check_base()
     flip_bit(model / "model.safetensors", -1000)
-    with pytest.raises(UnweightError, match="is not the base"):
+    with pytest.raises(UnweightError, match=r"model.safetensors: changed while"):
         list(bundle.stream_unhashed(bundle.files[-1]))
 
 
@@ -255,26 +256,26 @@ def test_a_chain(cli, chain, tmp_path, monkeypatch):
 
 
 def test_a_chain_has_a_limit(cli, chain, monkeypatch):
-    monkeypatch.setattr(reader, "MAX_CHAIN_DELTAS", 3)
+    monkeypatch.setattr(search, "MAX_CHAIN_DELTAS", 3)
     cli("verify", "b3")
     assert "b4: is a chain of more than 3" in cli.error(
         "compress", "m3", "--base", "b3", "-o", "b4"
     )
-    monkeypatch.setattr(reader, "MAX_CHAIN_DELTAS", 2)
+    monkeypatch.setattr(search, "MAX_CHAIN_DELTAS", 2)
     assert "more than 2 deltas" in assert_refused(cli, monkeypatch, "b3")
 
 
 def test_the_longest_chain_decodes_each_link_a_few_times(cli, tmp_path, monkeypatch):
     tensors, base = {f"norm{i}": gaussian(900, seed=i) for i in range(5)}, "m"
     write_model(tmp_path / "m", tensors)
-    for i in range(reader.MAX_CHAIN_DELTAS):
+    for i in range(search.MAX_CHAIN_DELTAS):
         tensors = {name: stepped(bits, 0.03, i) for name, bits in tensors.items()}
         cli("compress", write_model(tmp_path / "next", tensors), "--base", base, "-o", f"b{i}")
         base = f"b{i}"
     decode, decoded = reader.Piece.decode, []
     monkeypatch.setattr(reader.Piece, "decode", lambda *args: decoded.append(1) or decode(*args))
     cli("verify", base, "next")
-    assert len(decoded) < 4 * reader.MAX_CHAIN_DELTAS
+    assert len(decoded) < 4 * search.MAX_CHAIN_DELTAS
 
 
 def test_a_cycle_is_refused(cli, chain, monkeypatch):

@@ -125,10 +125,14 @@ def test_more_files_can_be_fetched_later(server):
     assert set(read_folder(location.path)) == {"config.json", "README.md"}
 
 
-def test_a_repository_with_no_safetensors_is_not_downloaded(cli, server):
+def test_a_repository_with_no_safetensors_is_stored_and_not_downloaded_to_run(cli, server):
     server.repos["org/name"] = COPIES
-    assert "only a pickle (pytorch_model.bin)" in cli.error("compress", "org/name")
+    with pytest.raises(UnweightError, match=r"only a pickle \(pytorch_model.bin\)"):
+        hub.locate("org/name", select=repo_files.to_load)
+    server.repos["org/text"] = {"README.md": b"no weights"}
+    assert "holds no .safetensors file" in cli.error("compress", "org/text")
     assert server.downloads == []
+    assert {file["path"] for file in cli.json("compress", "org/name")["files"]} == set(COPIES)
 
 
 @pytest.mark.parametrize(
@@ -188,11 +192,12 @@ def test_a_typo_in_a_local_folder_does_not_reach_the_hub(cli, server, model):
             original/consolidated.00.pth model.onnx model.onnx.data onnx/model_q4f16.onnx
             onnx/model.onnx_data_1 onnx/decoder_model_merged_int8.onnx onnx/model_qint8_avx512.onnx
             openvino/openvino_model.bin openvino/openvino_model.xml Name-7B.Q4_K_M.gguf
-            coreml/fill-mask/float32_model.mlpackage/Data/com.apple.CoreML/weights/weight.bin""",
+            coreml/fill-mask/float32_model.mlpackage/Data/com.apple.CoreML/weights/weight.bin
+            coreml/Name-7B-Instruct-4bit.mlpackage/Manifest.json""",
             """adapter_model.bin speaker_model.pt model.pt training_args.bin optimizer.pt
             voice_encoder.onnx onnx/vocoder.onnx onnx/model_head.onnx 2_Dense/pytorch_model.bin
             pytorch_model.ema.bin mmproj-f16.gguf draft.gguf original/tokenizer.model
-            a/model.onnx""",
+            a/model.onnx coreml/notes.md vocoder.mlpackage/Manifest.json""",
         ),
         ("adapter_model.safetensors", "adapter_model.bin", "pytorch_model.bin onnx/model.onnx"),
         (

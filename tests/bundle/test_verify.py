@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from unweight import UnweightError
-from unweight.bundle import compress, digests
+from unweight.bundle import digests, encoder
 from unweight.codec.chunks import encode_chunk
 
 from samples import (
@@ -57,7 +57,7 @@ def test_a_bundle_cloned_without_lfs_says_so(cli, bundle):
     ("edit", "message"),
     [
         (lambda m: m["files"][-1].update(xxh3="0" * 32), "XXH3"),
-        (lambda m: m.update(format=3), "upgrade unweight"),
+        (lambda m: m.update(format=4), "upgrade unweight"),
         (lambda m: m["files"][0].update(path="../escaped"), "unsafe path"),
         (lambda m: m["files"][0].update(path="/escaped"), "unsafe path"),
         (lambda m: m["files"][0].update(path=".Git/hooks/pre-commit"), "unsafe path"),
@@ -77,7 +77,7 @@ def test_a_wrong_manifest_with_a_right_checksum(cli, bundle, edit, message):
 
 
 def test_compress_catches_a_faulty_encoder(cli, model, monkeypatch, tmp_path):
-    monkeypatch.setattr(compress, "encode_chunk", lambda data, *rest: encode_chunk(~data, *rest))
+    monkeypatch.setattr(encoder, "encode_chunk", lambda data, *rest: encode_chunk(~data, *rest))
     assert "did not read back as it was" in cli.error("compress", model)
     assert os.listdir(tmp_path) == ["model"]
 

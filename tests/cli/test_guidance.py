@@ -10,19 +10,23 @@ from pathlib import Path
 import click
 import pytest
 from click.shell_completion import BashComplete
+from commands import every_command
 
 from unweight.cli import main
 
+COMMANDS = every_command()
 
-@pytest.mark.parametrize("name", [None, *main.commands])
+
+@pytest.mark.parametrize("name", ["", "store", *COMMANDS])
 def test_help_ends_with_an_example_that_parses(cli, name):
-    help_text = cli(*filter(None, [name, "--help"])).stdout
+    help_text = cli(*name.split(), "--help").stdout
     *_, purpose, lines = help_text.rstrip().split("\n\n")
     assert purpose.startswith("  Example. ")
     for line in lines.splitlines():
-        program, command, *args = shlex.split(line.partition(" > ")[0])
-        assert (program, command) == ("unweight", name or command)
-        main.commands[command].make_context(command, args)
+        command = next(known for known in COMMANDS if line.strip().startswith(f"unweight {known}"))
+        assert command.startswith(name)
+        args = shlex.split(line.partition(" > ")[0])[1 + len(command.split()) :]
+        COMMANDS[command].make_context(command, args)
 
 
 def complete(*words):
@@ -30,16 +34,16 @@ def complete(*words):
     return [item.value if item.type == "plain" else item.type for item in found]
 
 
-@pytest.mark.parametrize("name", main.commands)
+@pytest.mark.parametrize("name", COMMANDS)
 def test_every_option_and_path_completes(name):
-    assert "--help" in complete(name, "--")
-    before = [name]
-    for parameter in main.commands[name].params:
-        if isinstance(parameter, click.Argument) and parameter.name != "prompt":
+    assert "--help" in complete(*name.split(), "--")
+    before = name.split()
+    for parameter in COMMANDS[name].params:
+        if isinstance(parameter, click.Argument) and parameter.name not in ("prompt", "names"):
             assert complete(*before, "sm") == ["file"]
             before.append("smol")
         elif parameter.metavar in ("FILE", "DIR", "BUNDLE", "BASE"):
-            assert complete(name, parameter.opts[0], "") == ["file"]
+            assert complete(*name.split(), parameter.opts[0], "") == ["file"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="macOS ships a bash that is too old")

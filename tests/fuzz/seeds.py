@@ -37,7 +37,7 @@ def texts():
     with tempfile.TemporaryDirectory() as folder:
         model = open_checkpoint(hub.locate(write_folder(Path(folder, "model"), model_files())))
         yield b"{" + compress(model, Path(folder, "bundle"), Preset()).manifest.to_bytes()[31:]
-        base = open_base(model.location, dependents=())
+        base = open_base(model.location)
         delta = compress(model, Path(folder, "delta"), Preset("archive"), base=base)
         yield b"{" + delta.manifest.to_bytes()[31:]
     weights = model_files()["model.safetensors"]

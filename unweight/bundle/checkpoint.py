@@ -7,15 +7,24 @@ import os
 import posixpath
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from unweight.bundle import repo_files, roles
+from unweight.bundle import repo_files, roles, tensor_files
 from unweight.bundle.files import InputFile, Readable, fingerprint
-from unweight.bundle.header import Header, Segment, Tensor, read_header
+from unweight.bundle.header import (
+    LFS_CAUSE,
+    LFS_SIGNATURE,
+    SMALL_TENSOR_BYTES,
+    Header,
+    Segment,
+    Tensor,
+    read_header,
+)
 from unweight.bundle.hub import Location
 from unweight.bundle.limits import (
     MAX_FILES,
@@ -24,21 +33,25 @@ from unweight.bundle.limits import (
     MAX_TENSORS,
     parse_json,
 )
-from unweight.codec.layout import Bytes
+from unweight.codec.floats import find_runs
+from unweight.codec.layout import Bytes, Layout
 from unweight.errors import UnweightError
 
 logger = logging.getLogger(__name__)
 
-# A blob costs about 100 bytes, so neighbouring tensors under this size share one, up to the next.
-SMALL_TENSOR_BYTES = 8 << 10
-MAX_RUN_BYTES = 64 << 10
+MAX_RUN_BYTES = 64 << 10  # Of the small tensors that share a blob.
 
 _INDEX = re.compile(r"(?!\._).*\.safetensors\.index(\.\w+)?\.json")
+_PICKLE_INDEX = re.compile(r"(?!\._).*\.bin\.index(\.\w+)?\.json")
 _SHARD = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})(\.\w+)?\.safetensors)")
 
 
+class NoWeights(UnweightError):
+    """A folder that holds no tensor file at all."""
+
+
 class Part(NamedTuple):
-    """The bytes of a source file that become one chunk."""
+    """The bytes of a source file that become one chunk, or a few if they are untyped."""
 
     segment: Segment
     offset: int
@@ -46,6 +59,12 @@ class Part(NamedTuple):
 
     def read(self, file: Readable) -> Bytes:
         return file.read(self.offset, self.size)
+
+    def runs(self, data: Bytes) -> list[tuple[slice, Layout]]:
+        """The range of `data` that each chunk holds, and its layout."""
+        if self.segment.is_untyped:
+            return [(run.span, run.layout) for run in find_runs(data)]
+        return [(slice(None), self.segment.layout.at(self.offset - self.segment.offset))]
 
 
 @dataclass(frozen=True)
@@ -56,10 +75,17 @@ class SourceFile:
     fingerprint: tuple[int, ...]
     header: Header | None  # None for a side file.
 
-    @property
+    @cached_property
+    def holds_tensors(self) -> bool:
+        """Whether it is a tensor file, of any format."""
+        return bool(self.header) or tensor_files.is_tensor_file(self.name, self.open, self.size)
+
+    @cached_property
     def segments(self) -> list[Segment]:
         if self.header:
             return self.header.segments
+        if self.holds_tensors:
+            return tensor_files.split(self.open(), self.size)
         return [Segment(0, self.size, self.name)] if self.size else []
 
     def blob_segments(self) -> Iterator[Segment]:
@@ -122,12 +148,16 @@ class Checkpoint:
 
     @property
     def paths(self) -> list[Path]:
-        """What an output must not replace."""
+        """Its own files on the disk, which an output must not replace."""
         return [file.path for file in self.files]
 
     @property
-    def weight_bytes(self) -> int:
-        return sum(file.size for file in self.files if file.header)
+    def sha256(self) -> dict[str, str | None]:
+        """The digests of its files, as far as they are known without reading them."""
+        return {}
+
+    def close(self) -> None:
+        """Let go of any open file. It is opened again if it is read."""
 
     def check_unchanged(self) -> None:
         """Raise if a file was written to, replaced, removed or added since they were listed."""
@@ -148,21 +178,50 @@ def open_checkpoint(location: Location, output: Path | None = None) -> Checkpoin
     if not root.is_dir():
         if roles.is_bundle_part(root.name):
             raise UnweightError(f"{root}: is part of a bundle, not a model")
-        return Checkpoint(location, [_open_file(root.name, root, is_weights=True)], {})
+        return Checkpoint(location, [_open_lone_file(root)], {})
     if is_bundle(root):
         raise UnweightError(f"{root}: is a bundle, not a model; `unweight decompress` restores it")
 
     names, omitted = _list_files(location, output)
     files = [_open_file(name, root / name, roles.is_weights(name)) for name in names]
+    has_safetensors, present = any(file.header for file in files), set(names)
+    weight_folders = {posixpath.dirname(file.name) for file in files if file.header}
     for name in names:
-        if _INDEX.fullmatch(posixpath.basename(name)):
-            _check_index(location, name, set(names))
+        if (_INDEX if has_safetensors else _PICKLE_INDEX).fullmatch(posixpath.basename(name)):
+            _check_index(location, name, present, posixpath.dirname(name) in weight_folders)
     if not location.is_listed:
-        _check_unlisted_cache(location, set(names))
-    if not any(file.header for file in files):
-        cause = repo_files.explain_no_weights([*names, *omitted])
-        raise UnweightError(f"{root}: {cause or 'holds no .safetensors file that can be read'}")
+        _check_unlisted_cache(location, present)
+    if not has_safetensors:
+        _check_other_weights(root, files)
     return Checkpoint(location, files, omitted)
+
+
+def open_files(location: Location, names: Collection[str]) -> Checkpoint:
+    """Only those files of a folder, whatever the state of the others."""
+    files = [_open_file(n, location.path / n, roles.is_weights(n)) for n in sorted(names)]
+    return Checkpoint(location, files, {})
+
+
+def _open_lone_file(path: Path) -> SourceFile:
+    """A safetensors file, whatever it is called, or else a tensor file of another format."""
+    try:
+        return _open_file(path.name, path, is_weights=True)
+    except UnweightError:
+        file = _open_file(path.name, path, is_weights=False)
+        is_safetensors = file.size > 8 and file.open().read(8, 1).tobytes() == b"{"
+        if is_safetensors or roles.is_weights(path.name) or not file.holds_tensors:
+            raise
+    _check_other_weights(path, [file])
+    return file
+
+
+def _check_other_weights(root: Path, files: list[SourceFile]) -> None:
+    """Refuse a model with no safetensors file, unless it has weights of another format."""
+    if not (others := [file for file in files if file.holds_tensors]):
+        raise NoWeights(f"{root}: holds no .safetensors file, and no weights in any other format")
+    for file in others:
+        if file.open().read(0, min(file.size, len(LFS_SIGNATURE))).tobytes() == LFS_SIGNATURE:
+            raise UnweightError(f"{file.path}: {LFS_CAUSE}")
 
 
 def is_bundle(folder: Path) -> bool:
@@ -247,7 +306,7 @@ def index_shards(index: bytes) -> set[str]:
         raise ValueError("is not a valid shard index; download it again") from None
 
 
-def _check_index(location: Location, index: str, names: set[str]) -> None:
+def _check_index(location: Location, index: str, names: set[str], lies_by_weights: bool) -> None:
     root, folder = location.path, posixpath.dirname(index)
     try:
         with _named_errors(root / index), (root / index).open("rb") as file:
@@ -258,10 +317,7 @@ def _check_index(location: Location, index: str, names: set[str]) -> None:
     if not (missing := sorted(shards - names)):
         return
     # An index can outlive its shards, but in a cache they are more likely yet to be downloaded.
-    can_be_stale = location.is_listed or any(
-        roles.is_weights(name) and posixpath.dirname(name) == folder for name in names
-    )
-    if len(missing) < len(shards) or not can_be_stale:
+    if len(missing) < len(shards) or not (location.is_listed or lies_by_weights):
         raise UnweightError(
             f"{root / missing[0]}: is missing, though {index} lists it; finish the download"
         )
@@ -270,7 +326,8 @@ def _check_index(location: Location, index: str, names: set[str]) -> None:
 
 def _check_unlisted_cache(location: Location, names: set[str]) -> None:
     """Refuse a gap that the shards' own names show, and warn that there may be others."""
-    for match in filter(None, map(_SHARD.fullmatch, sorted(names))):
+    matches = filter(None, map(_SHARD.fullmatch, sorted(names)))
+    for match in {(match[1], match[3]): match for match in matches}.values():
         shards = [f"{match[1]}{n:0{len(match[2])}}{match[3]}" for n in range(int(match[4]) + 1)]
         # Most writers count from 1, and some from 0.
         expected = shards[:-1] if shards[0] in names else shards[1:]

@@ -4,35 +4,29 @@ import dataclasses
 import itertools
 import logging
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Executor, Future
 from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
 
-from unweight.bundle import roles
+from unweight.bundle import roles, safeguards, search
 from unweight.bundle.base import Base
-from unweight.bundle.checkpoint import Checkpoint, Part, SourceFile
+from unweight.bundle.checkpoint import Checkpoint, SourceFile
 from unweight.bundle.containers import ContainerWriter, Encoded
 from unweight.bundle.digests import Digests
-from unweight.bundle.header import Segment
-from unweight.bundle.manifest import BaseTensor, Manifest, StoredFile, read_manifest
+from unweight.bundle.encoder import Encoder, Job
+from unweight.bundle.manifest import Manifest, StoredFile, needs_format_3, read_manifest
 from unweight.bundle.output import staged_folder, write_file
 from unweight.bundle.presets import Preset
 from unweight.bundle.progress import Advance, Progress, counted, silent
-from unweight.bundle.reader import Bundle, BundledFile
-from unweight.codec.chunks import digest, encode_against, encode_chunk
+from unweight.bundle.reader import Bundle, BundledFile, chain_of
+from unweight.codec.layout import Layout
 from unweight.codec.workers import ordered_map, shared_pool
 from unweight.errors import CorruptBundle, UnweightError
 
 logger = logging.getLogger(__name__)
 
 _UNKNOWN_SHA256 = "0" * 64
-
-
-class _Blob(NamedTuple):
-    segment: Segment
-    base: tuple[BaseTensor, ...]
 
 
 def compress(
@@ -45,25 +39,65 @@ def compress(
 ) -> Bundle:
     """Write the bundle, decode all of it against a digest of the source, and only then name it."""
     files = checkpoint.files
-    if not any(preset.encodings(segment) for file in files for segment in file.segments):
-        logger.warning(f"{checkpoint.location.path}: no tensor is named like an MLP matrix")
-    loose = [file.name for file in files if _kind(file) == "loose"]
-    inputs = [*checkpoint.paths, *(base.model.paths if base else [])]
-    with (
-        staged_folder(target, inputs, loose, force) as folder,
-        shared_pool(preset.threads) as (pool, stop),
+    if preset.only and not any(
+        preset.encodings(segment) for file in files for segment in file.segments
     ):
-        try:
-            manifest = _Writer(folder, preset, base, pool).write(checkpoint, target, progress, stop)
-        except UnweightError:
-            _check_unchanged(checkpoint, base)  # A change would be the real cause.
-            raise
-        _check_unchanged(checkpoint, base)
+        logger.warning(f"{checkpoint.location.path}: no tensor is named like an MLP matrix")
+    named = [checkpoint, *([base.model] if base else [])]
+    if base:
+        base = safeguards.without_source(base, checkpoint)
+        _check_base(base, checkpoint, target)
+    inputs = [path for model in named for path in model.paths]
+    with staged_folder(target, inputs, loose_names(checkpoint), force) as folder:
+        safeguards.check_chains_kept(target, named)
+        manifest = write_bundle(folder, checkpoint, target, preset, progress, base)
+        safeguards.check_dependents_served(target, folder)
     if base and not manifest.base:
         logger.warning(
-            f"{base.name}: has no tensor like the model's, so the bundle does not need it"
+            f"{base.name}: has no tensor like the model's, outside the model's own files, so the "
+            "bundle does not need it"
         )
     return Bundle(target, preset.threads)
+
+
+def loose_names(checkpoint: Checkpoint) -> list[str]:
+    return [file.name for file in checkpoint.files if _kind(file) == "loose"]
+
+
+def write_bundle(
+    folder: Path,
+    checkpoint: Checkpoint,
+    target: Path,
+    preset: Preset,
+    progress: Progress,
+    base: Base | None,
+    sketch: dict[str, str] | None = None,
+) -> Manifest:
+    """Fill and check the staged `folder` of `target`. No file is left open, so it can be moved."""
+    try:
+        with shared_pool(preset.threads) as (pool, stop):
+            writer = _Writer(folder, Encoder(preset, base), pool, sketch)
+            manifest = writer.write(checkpoint, target, progress, stop)
+    except UnweightError:
+        _check_unchanged(checkpoint, base)  # A change would be the real cause.
+        raise
+    _check_unchanged(checkpoint, base)
+    if base:
+        _check_base(base, checkpoint, target)  # More of its chain has been read by now.
+        base.close()
+    checkpoint.close()
+    return manifest
+
+
+def _check_base(base: Base, checkpoint: Checkpoint, target: Path) -> None:
+    below = chain_of(base.model)
+    if len(below) >= search.MAX_CHAIN_DELTAS:
+        raise search.ChainTooLong(target)
+    if needed := safeguards.needed_source([base, *below], checkpoint, target):
+        raise UnweightError(
+            f"{target}: would need {needed}, which is part of what it is made from; "
+            "choose another base"
+        )
 
 
 def _check_unchanged(checkpoint: Checkpoint, base: Base | None) -> None:
@@ -75,15 +109,18 @@ def _check_unchanged(checkpoint: Checkpoint, base: Base | None) -> None:
 def _kind(file: SourceFile) -> str:
     if file.header:
         return "weights"
-    return "loose" if roles.lies_loose(file.name) else "embedded"
+    return "loose" if roles.lies_loose(file.name) and not file.holds_tensors else "embedded"
 
 
 def _hash(file: SourceFile, stop: threading.Event) -> Digests:
-    digests, source = Digests(), file.open()
-    for part in itertools.takewhile(lambda _: not stop.is_set(), file.parts()):
-        digests.add(part.read(source))
-    if isinstance(file, BundledFile):
-        file.bundle.check_digests(file.stored, digests)
+    if isinstance(file, BundledFile):  # This checks it against the bundle's digest too.
+        parts = file.bundle.stream(file.stored, quick=True, threads=1)
+    else:
+        source = file.open()
+        parts = (source.read(s.start, s.stop - s.start) for s in Layout().cut(file.size))
+    digests = Digests()
+    for part in itertools.takewhile(lambda _: not stop.is_set(), parts):
+        digests.add(part)
     return digests
 
 
@@ -96,9 +133,9 @@ class _Writer:
     """
 
     folder: Path
-    preset: Preset
-    base: Base | None
+    encoder: Encoder
     pool: Executor
+    sketch: dict[str, str] | None
 
     def write(
         self, checkpoint: Checkpoint, target: Path, progress: Progress, stop: threading.Event
@@ -107,22 +144,22 @@ class _Writer:
         advance = progress("Compressing", total_bytes)
         hashes: list[Future[Digests]] = []
         stored = []
-        with closing(
-            ContainerWriter(self.folder, self.preset.purpose == "inference")
-        ) as containers:
+        preset, base = self.encoder
+        with closing(ContainerWriter(self.folder, preset.purpose == "inference")) as containers:
             for file in checkpoint.files:
                 hashes.append(self.pool.submit(_hash, file, stop))
                 stored.append(self._store(file, containers, advance))
-        uses_base = any(blob.base for blob in containers.blobs)
+        used = {tensor.file for blob in containers.blobs for tensor in blob.base if tensor.file}
         manifest = Manifest(
-            purpose=self.preset.purpose,
-            only=self.preset.only,
+            purpose=preset.purpose,
+            only=preset.only,
             hub=checkpoint.hub,
             omitted=checkpoint.omitted,
             files=stored,
             blobs=containers.blobs,
-            format=self.preset.format,
-            base=self.base.record(target) if self.base and uses_base else None,
+            format=3 if needs_format_3(stored, containers.blobs) else preset.format,
+            base=base.record(target, used) if base and used else None,
+            sketch=self.sketch,
         )
         path = self.folder / roles.MANIFEST_NAME
         path.write_bytes(manifest.to_bytes())
@@ -146,51 +183,36 @@ class _Writer:
         return manifest
 
     def _read_back(self, advance: Advance) -> Iterator[Digests]:
-        bundle = Bundle(self.folder, self.preset.threads, self.base)
-        for file in bundle.manifest.files:
-            digests = Digests(with_sha256=False)
-            for part in counted(bundle.stream_unhashed(file, self.pool), advance):
-                digests.add(part)
-            yield digests
+        preset, base = self.encoder
+        with closing(Bundle(self.folder, preset.threads, base)) as bundle:
+            for file in bundle.manifest.files:
+                digests = Digests(with_sha256=False)
+                for part in counted(bundle.stream_unhashed(file, pool=self.pool), advance):
+                    digests.add(part)
+                yield digests
 
     def _store(self, file: SourceFile, containers: ContainerWriter, advance: Advance) -> StoredFile:
         kind, source = _kind(file), file.open()
 
-        def encode(job: tuple[_Blob, Part]) -> tuple[_Blob, Encoded]:
-            blob, part = job
-            data, start = part.read(source), part.offset - blob.segment.offset
-            layout, encodings = blob.segment.layout.at(start), self.preset.encodings(blob.segment)
-            if self.base and blob.base and encodings:
-                base = self.base.read(blob.base, start, part.size)
-                chunk, stored = encode_against(data, layout, encodings, base)
-            else:
-                chunk, stored = encode_chunk(data, layout, encodings)
-            # Twin tensors need not have twins in the base, so their chunks can differ.
-            identity: Hashable = digest(data) if self.base else chunk
-            return blob, Encoded(chunk, stored, identity)
+        def encode(job: Job) -> tuple[Job, list[Encoded]]:
+            return job, self.encoder.encode(job, job.part.read(source))
 
-        def report(item: tuple[_Blob, Encoded]) -> Encoded:
-            advance(item[1].chunk.source_bytes)
-            return item[1]
+        def chunks(done: Iterator[tuple[Job, list[Encoded]]]) -> Iterator[Encoded]:
+            for job, encoded in done:
+                yield from encoded
+                advance(job.part.size)
 
         blobs = []
         if kind == "loose":
             parts = (part.read(source) for part in file.parts())
             write_file(self.folder / file.name, counted(parts, advance))
         else:
-            items = ordered_map(encode, self._jobs(file), self.preset.threads, pool=self.pool)
-            for blob, group in itertools.groupby(items, key=lambda item: item[0]):
-                blobs.append(containers.add(map(report, group), blob.segment.size, blob.base))
+            threads = self.encoder.preset.threads
+            done = ordered_map(encode, self.encoder.jobs(file), threads, pool=self.pool)
+            by_blob = itertools.groupby(done, lambda item: (item[0].part.segment, item[0].against))
+            for (segment, against), group in by_blob:
+                blobs.append(containers.add(chunks(group), segment.size, against))
         return StoredFile(file.name, kind, file.size, _UNKNOWN_SHA256, tuple(blobs))
-
-    def _jobs(self, file: SourceFile) -> Iterator[tuple[_Blob, Part]]:
-        segments = iter(file.segments)
-        for merged, parts in itertools.groupby(file.parts(), key=lambda part: part.segment):
-            members = [next(segments)]
-            while members[-1].offset + members[-1].size < merged.offset + merged.size:
-                members.append(next(segments))
-            blob = _Blob(merged, self.base.match(file.name, members) if self.base else ())
-            yield from ((blob, part) for part in parts)
 
 
 def _misread(path: Path) -> UnweightError:

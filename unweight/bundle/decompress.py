@@ -4,6 +4,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from unweight.bundle import roles, safeguards
 from unweight.bundle.output import staged_folder, write_file
 from unweight.bundle.pieces import CURE
 from unweight.bundle.progress import Progress, counted, silent
@@ -25,7 +26,9 @@ def decompress(
     if not bundle.salvage:
         bundle.check_base(progress)
     names, lost = {file.path for file in bundle.files}, {}
-    with suppress(_NothingIntact), staged_folder(target, bundle.paths, names, force) as folder:
+    inputs = [bundle.folder / roles.MANIFEST_NAME]
+    with suppress(_NothingIntact), staged_folder(target, inputs, names, force) as folder:
+        safeguards.check_chains_kept(target, [bundle])
         needed, disk = sum(file.size for file in bundle.files), shutil.disk_usage(folder)
         if disk.total and needed > disk.free:  # Some mounts report no sizes at all.
             raise UnweightError(
@@ -44,6 +47,7 @@ def decompress(
                 _remove(folder, file.path)
         if not names:
             raise _NothingIntact
+        safeguards.check_dependents_served(target, folder)
     return lost
 
 

@@ -1,10 +1,16 @@
 """The two digests that a manifest stores of each source file."""
 
 import hashlib
+from collections.abc import Iterable
 
 import xxhash
 
 from unweight.codec.layout import Bytes
+
+
+def digest_of_chunks(digests: Iterable[str]) -> str:
+    """The fast digest of a file that has no SHA-256, from the digest of each of its chunks."""
+    return xxhash.xxh3_128_hexdigest("".join(digests).encode())
 
 
 class Digests:

@@ -31,15 +31,17 @@ _DTYPE_BITS = {
     "F6_E3M2": 6,
 }
 
-CONVERT = "convert it to safetensors first"
+# A blob costs about 100 bytes, so neighbouring tensors under this size share one.
+SMALL_TENSOR_BYTES = 8 << 10
+
 LFS_SIGNATURE = b"version https://git-lfs"
 LFS_CAUSE = "is a Git LFS pointer, not the file itself; run `git lfs pull`"
 _FOREIGN = {
     LFS_SIGNATURE: LFS_CAUSE,
     b"<": "is an HTML or XML page, not the weights; the download failed, so fetch it again",
-    b"GGUF": f"is a GGUF file; {CONVERT}",
-    b"PK\3\4": f"is a zip or pickle checkpoint, which is never opened; {CONVERT}",
-    b"\x80\x02": f"is a pickle checkpoint, which is never opened; {CONVERT}",
+    b"GGUF": "is a GGUF file under another name; give it the ending .gguf",
+    b"PK\3\4": "is a zip or pickle checkpoint under another name; give it the ending .pt",
+    b"\x80\x02": "is a pickle checkpoint under another name; give it the ending .pt",
 }
 
 
@@ -56,6 +58,7 @@ class Segment(NamedTuple):
     size: int
     label: str
     tensor: Tensor | None = None  # For a run of small tensors of one type, it describes them all.
+    is_untyped: bool = False  # It may hold floats, whose type only a trial can tell.
 
     @property
     def layout(self) -> Layout:

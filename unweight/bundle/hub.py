@@ -37,6 +37,11 @@ def is_hub_id(text: str) -> bool:
     return bool(_HUB_ID.fullmatch(text)) and not os.path.lexists(text.partition("/")[0])
 
 
+def is_in_cache(folder: Path) -> bool:
+    """Whether `folder` is a commit in the cache of the Hub's client."""
+    return folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
+
+
 def locate(
     given: str | os.PathLike[str],
     revision: str | None = None,
@@ -90,10 +95,11 @@ class _Repository:
                 self._commit, self._names = self._list_in_cache(error)
 
     def locate(self, select: Select | None) -> Location:
-        if self._is_listed and (cause := repo_files.explain_no_weights(self._names)):
-            raise UnweightError(f"{self._repo}: {cause}")
         name = self._repo.partition("/")[2]
         wanted = set(select(self._names) if select else repo_files.to_store(self._names, name))
+        cause = repo_files.explain_no_weights(self._names)
+        if self._is_listed and cause and not any(map(roles.is_named_as_tensors, wanted)):
+            raise UnweightError(f"{self._repo}: {cause}")
         if self._is_listed and wanted.isdisjoint(self._names):
             if roles.MANIFEST_NAME in wanted:
                 raise UnweightError(

@@ -1,25 +1,31 @@
-"""Finds a delta's base, and lets none of it be used before it has matched its digest."""
+"""A delta's hold on its base. None of the base is used before it has matched its digest."""
 
 import os
-import threading
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
-from unweight.bundle import hub, repo_files, roles
-from unweight.bundle.base import Base, MissingTensor, recorded_paths
-from unweight.bundle.manifest import BaseRecord, BaseTensor
-from unweight.codec.chunks import digest
+from unweight import system
+from unweight.bundle.base import Base, MissingTensor
+from unweight.bundle.header import SMALL_TENSOR_BYTES
+from unweight.bundle.manifest import BaseRecord, BaseTensor, Blob
 from unweight.codec.layout import Bytes
 from unweight.errors import UnweightError
 
-# Opens the model or bundle at a location. Only the named files need be readable.
-OpenBase = Callable[[hub.Location, Collection[str]], Base]
+Item = TypeVar("Item")
+Error = TypeVar("Error", bound=BaseException)
 
 
 class BaseError(UnweightError):
     """A base that is missing, changed or wrong."""
+
+
+class WrongBase(BaseError):
+    """A base that can be read, and does not hold what `link` needs."""
+
+    def __init__(self, message: str, link: "Link | None" = None) -> None:
+        super().__init__(message)
+        self.link = link
 
 
 class Span(NamedTuple):
@@ -29,106 +35,129 @@ class Span(NamedTuple):
     start: int
     size: int
     digest: str
+    is_unchanged: bool
 
     def describe(self) -> str:
-        first, *others = (tensor.name for tensor in self.tensors if tensor.file)
-        return f"tensor {first}" + " or one of the small ones after it" * bool(others)
+        first, *others = [tensor for tensor in self.tensors if tensor.file] or self.tensors
+        if first.offset is not None:
+            return f"file {first.file}"
+        return f"tensor {first.name}" + " or one of the small ones after it" * bool(others)
 
 
-def base_files(names: list[str], wanted: Collection[str] = ()) -> list[str]:
-    """What to download first of a base: a bundle's manifest, or the weights that hold `wanted`."""
-    if repo_files.holds_bundle(names):
-        return [roles.MANIFEST_NAME]
-    weights = list(filter(roles.is_weights, names))
-    return list(wanted) if wanted and set(wanted) <= set(weights) else weights
+def spans_of(blob: Blob) -> Iterator[Span | None]:
+    """What each chunk needs of the base."""
+    start = 0
+    for encoding, size, _, _, digest in blob.chunks:
+        yield Span(blob.base, start, size, digest, encoding == "same") if digest else None
+        start += size
+
+
+def spread(items: Sequence[Item], count: int) -> list[Item]:
+    """At most `count` of them, evenly spaced."""
+    count = min(count, len(items))
+    return [items[len(items) * (2 * i + 1) // (2 * count)] for i in range(count)]
+
+
+class Candidate(NamedTuple):
+    """An open model or bundle that may be a base, and its own link if it is a delta."""
+
+    base: Base
+    link: "Link | None"
+
+    @property
+    def path(self) -> Path:
+        return Path(os.path.realpath(self.base.model.location.path))
 
 
 class Link:
-    """A delta's hold on its base, which is opened when it is first needed.
+    """What the delta in `folder` needs of a base, and the one that a `Search` has found for it."""
 
-    `given` overrides `record`. `spans` are all that will be read. `is_top` is false for a delta
-    that is itself being read as a base, which `--base` does not reach.
-    """
-
-    def __init__(
-        self,
-        folder: Path,
-        record: BaseRecord,
-        given: str | os.PathLike[str] | Base | None,
-        spans: list[Span],
-        open_base: OpenBase,
-        hub_options: dict[str, Any],
-        is_top: bool,
-    ) -> None:
-        self._folder, self._record, self._given = folder, record, given
-        self.spans = spans
-        self._files = {tensor.file for span in spans for tensor in span.tensors if tensor.file}
-        self._open_base, self._hub_options = open_base, hub_options
-        self._cure = "put the base back as it was" + ", or give its place with --base" * is_top
-        self._base = given if isinstance(given, Base) else None
-        self._lock = threading.Lock()
-
-    def open(self) -> Base:
-        with self._lock:
-            self._base = self._base or self._find()
-            return self._base
+    def __init__(self, folder: Path, record: BaseRecord, blobs: Sequence[Blob]) -> None:
+        self.folder, self.record = folder, record
+        self.path = Path(os.path.realpath(folder))
+        self.spans = [span for blob in blobs for span in spans_of(blob) if span]
+        tensors = [tensor for blob in blobs for tensor in blob.base]
+        self.files = frozenset(tensor.file for tensor in tensors if tensor.file)
+        # A bundle that can be its base has a blob of each of these sizes.
+        named = {tensor.base_bytes for tensor in tensors if tensor.file and tensor.offset is None}
+        self.blob_sizes = frozenset(size for size in named if size >= SMALL_TENSOR_BYTES)
+        self.target: Candidate | None = None
+        self.fault: UnweightError | None = None  # Why it has no target, if not that it is missing.
+        self.failed: dict[Span, None] = {}  # What a target has failed to give.
+        self.sources: dict[Candidate, None] = {}  # Each target that has given a span.
+        self.cure = "put the base back as it was, or give its place with --base"
 
     @property
-    def paths(self) -> list[Path]:
-        """What an output must not replace: wherever the base may be, and the whole chain."""
-        paths = recorded_paths(self._record, self._folder)
-        if isinstance(self._given, str | os.PathLike) and os.path.exists(self._given):
-            paths.append(Path(self._given))
-        with suppress(UnweightError):  # Whoever needs the base will say so.
-            paths += self.open().model.paths if self.spans else []
-        return paths
+    def sample(self) -> list[Span]:
+        """A few spans that tell bases apart. Relatives share the tensors that are not trained."""
+        changed = [span for span in self.spans if not span.is_unchanged]
+        return list(dict.fromkeys(spread(changed, 3) + spread(self.spans, 2)))
 
-    def read(self, span: Span, base: Base | None = None) -> Bytes:
-        base = base or self.open()
+    @property
+    def relative_path(self) -> Path | None:
+        """Where the base would be if it had moved with the delta."""
+        relative = self.record.relative and system.local_path(self.record.relative)
+        return Path(os.path.realpath(self.path / relative)) if relative else None
+
+    @property
+    def absolute_path(self) -> Path | None:
+        path = self.record.path and system.local_path(self.record.path)
+        return Path(os.path.realpath(path)) if path else None
+
+    @property
+    def recorded_paths(self) -> list[Path]:
+        return [path for path in (self.relative_path, self.absolute_path) if path]
+
+    def chain(self) -> Iterator["Link"]:
+        """This link, and those below it as far as they have been found."""
+        link: Link | None = self
+        while link:
+            yield link
+            link = link.target.link if link.target else None
+
+    def read(self, span: Span) -> Bytes:
+        if not (target := self.target):
+            cause = f"needs its base, {self.record.name}, which is missing; {self.cure}"
+            raise self.fault or BaseError(f"{self.folder}: {cause}")
         try:
-            data = base.read(span.tensors, span.start, span.size)
+            data = self.read_from(target.base, span)
+        except UnweightError:
+            self.failed[span] = None
+            raise
+        self.sources[target] = None
+        return data
+
+    def read_from(self, base: Base, span: Span) -> Bytes:
+        try:
+            data = base.read_matching(span.tensors, span.start, span.size, span.digest)
         except MissingTensor as missing:
-            fault = f"it has no tensor {missing.args[0]} of the same size"
+            fault = f"it has no {missing.args[0]} of the same size"
         else:
-            if digest(data) == span.digest:
+            if data is not None:
                 return data
             fault = f"its {span.describe()} differs"
-        raise BaseError(
-            f"{base.name}: is not the base that {self._folder} was made from, or has changed: "
-            f"{fault}; {self._cure}"
+        raise WrongBase(
+            f"{base.name}: is not the base that {self.folder} was made from, or has changed: "
+            f"{fault}; {self.cure}",
+            self,
         )
 
-    def _find(self) -> Base:
-        recorded = self._record.hub
-        if isinstance(self._given, str | os.PathLike):
-            text = os.fspath(self._given)
-            if not (recorded and hub.is_hub_id(text) and text == recorded["repo"]):
-                options = self._hub_options
-                return self._open(lambda: hub.locate(text, select=self._select, **options))
-        if recorded:
-            return self._open(
-                lambda: hub.locate_commit(recorded, self._select, **self._hub_options)
-            )
-        if not (paths := recorded_paths(self._record, self._folder)):
-            raise BaseError(
-                f"{self._folder}: needs its base, {self._record.name}, which is missing; "
-                f"{self._cure}"
-            )
-        if len(paths) > 1:  # The bundle has moved to the side of another of the base's name.
-            with suppress(UnweightError):
-                beside = self._open(lambda: hub.locate(paths[0]))
-                for span in self.spans:
-                    self.read(span, beside)
-                return beside
-        return self._open(lambda: hub.locate(paths[-1]))
+    def differs_from(self, base: Base, spans: Sequence[Span]) -> WrongBase | None:
+        """How `base` differs in these spans. Failing that, it raises if one cannot be read."""
+        unreadable = None
+        for span in spans:
+            try:
+                self.read_from(base, span)
+            except UnweightError as error:
+                if isinstance(error, WrongBase) and error.link is self:
+                    return forget_frames(error)
+                unreadable = unreadable or forget_frames(error)
+        if unreadable:
+            raise unreadable
+        return None
 
-    def _select(self, names: list[str]) -> list[str]:
-        return base_files(names, self._files)
 
-    def _open(self, locate: Callable[[], hub.Location]) -> Base:
-        try:
-            return self._open_base(locate(), self._files)
-        except BaseError:
-            raise
-        except UnweightError as error:
-            raise BaseError(f"{self._folder}: cannot read its base: {error}") from None
+def forget_frames(error: Error) -> Error:
+    """Make an error fit to be kept. Its frames would hold chunks in memory, and files open."""
+    error.__context__ = None
+    return error.with_traceback(None)

@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from unweight._native import MAX_CHUNK_SOURCE_BYTES
+from unweight.bundle.checkpoint import is_bundle
 from unweight.bundle.files import InputFile
 from unweight.bundle.limits import MAX_FILES, MAX_FOLDER_DEPTH, MAX_MANIFEST_BYTES, parse_json
+from unweight.bundle.roles import MANIFEST_NAME
+from unweight.codec.casts import WIDTHS
 from unweight.codec.chunks import BASE_ENCODINGS, FORMAT_ENCODINGS, Chunk, checksum
 from unweight.codec.layout import CHUNK_ALIGNMENT
 from unweight.errors import CorruptBundle, UnweightError
@@ -20,6 +23,7 @@ _PREFIX = b'{"checksum":"%016x",'
 _PREFIX_BYTES = len(_PREFIX % 0)
 _PATH = r"[^\0\ud800-\udc7f\udd00-\udfff]+"
 _XXH3 = "[0-9a-f]{32}"
+_SHA256 = "[0-9a-f]{64}"
 
 
 class BaseRecord(NamedTuple):
@@ -28,6 +32,7 @@ class BaseRecord(NamedTuple):
     path: str | None
     relative: str | None
     hub: dict[str, str] | None
+    sha256: dict[str, str] | None = None  # Of each file that was used, if the base was a bundle.
 
     @property
     def name(self) -> str:
@@ -40,6 +45,14 @@ class BaseTensor(NamedTuple):
     file: str | None
     name: str
     size: int
+    cast: tuple[str, str] | None = None  # Its type in the base, and the type that `size` is of.
+    offset: int | None = None  # Where it lies in a file that is not safetensors. It has no name.
+
+    @property
+    def base_bytes(self) -> int:
+        """Its size in the base."""
+        source, target = map(WIDTHS.__getitem__, self.cast) if self.cast else (1, 1)
+        return self.size // target * source
 
 
 class Blob(NamedTuple):
@@ -62,7 +75,7 @@ class StoredFile(NamedTuple):
     path: str
     kind: str  # weights, embedded or loose
     size: int
-    sha256: str
+    sha256: str | None  # A step of weight sync has none.
     blobs: tuple[int, ...]  # Empty for a loose file.
     xxh3: str | None = None  # Release 0.1 wrote none.
 
@@ -77,6 +90,8 @@ class Manifest:
     blobs: list[Blob]  # In the order in which they are stored.
     format: int = 1
     base: BaseRecord | None = None
+    follows: str | None = None  # In weight sync, the `xxh3` of the step before.
+    sketch: dict[str, str] | None = None  # In a store, a few weights that show its lineage.
 
     def to_bytes(self) -> bytes:
         """One line of ASCII with no line ending, so that no text conversion can alter it."""
@@ -92,8 +107,22 @@ class Manifest:
             "blobs": [_blob_entry(blob, numbers) for blob in self.blobs],
         }
         if self.format > 1:
-            body["base"] = self.base and self.base._asdict() | {"files": base_files}
-        return seal(body)
+            body["base"] = self.base and _base_entry(self.base, base_files)
+        optional = {"follows": self.follows, "sketch": self.sketch}
+        return seal(body | {key: value for key, value in optional.items() if value is not None})
+
+
+def needs_format_3(files: list[StoredFile], blobs: list[Blob]) -> bool:
+    return (
+        all(file.kind != "weights" for file in files)
+        or any(file.sha256 is None for file in files)
+        or any(t.cast or t.offset is not None for blob in blobs for t in blob.base)
+    )
+
+
+def _base_entry(base: BaseRecord, files: list[str]) -> dict[str, Any]:
+    entry = {"path": base.path, "relative": base.relative, "hub": base.hub, "files": files}
+    return entry | ({"sha256": [base.sha256[file] for file in files]} if base.sha256 else {})
 
 
 def _blob_entry(blob: Blob, file_numbers: dict[str, int]) -> dict[str, Any]:
@@ -101,7 +130,10 @@ def _blob_entry(blob: Blob, file_numbers: dict[str, int]) -> dict[str, Any]:
     entry = {"container": blob.container, "chunks": chunks}
     if blob.base:
         entry["base"] = [
-            [file_numbers[f], name, size] if f else size for f, name, size in blob.base
+            [file_numbers[file], name if offset is None else offset, size, *(cast or ())]
+            if file
+            else size
+            for file, name, size, cast, offset in blob.base
         ]
     return entry
 
@@ -109,6 +141,19 @@ def _blob_entry(blob: Blob, file_numbers: dict[str, int]) -> dict[str, Any]:
 def seal(body: dict[str, Any]) -> bytes:
     rest = json.dumps(body, separators=(",", ":")).encode()[1:]
     return _PREFIX % checksum(rest) + rest
+
+
+def open_manifest(folder: Path) -> Manifest:
+    if not folder.is_dir():
+        raise UnweightError(f"{folder}: is a file, and a bundle is a folder")
+    if not (folder / MANIFEST_NAME).exists():
+        if is_bundle(folder):
+            raise CorruptBundle(f"{folder / MANIFEST_NAME}: is missing; {REDOWNLOAD}")
+        raise UnweightError(
+            f"{folder}: is not a bundle, as it has no {MANIFEST_NAME}; "
+            "`unweight compress` makes one"
+        )
+    return read_manifest(folder / MANIFEST_NAME)
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -146,7 +191,9 @@ def _parse(body: dict[str, Any], version: int) -> Manifest:
     blob_sizes = [blob.source_bytes for blob in blobs]
     files = [_parse_file(entry, blob_sizes) for entry in body["files"]]
     _require(len({file.path for file in files}) == len(files), "a file is listed twice")
-    _require(any(file.kind == "weights" for file in files), "it lists no weights")
+    _require(bool(blobs), "it lists no weights")
+    _require(version > 2 or not needs_format_3(files, blobs), "it needs a later format")
+    follows, sketch = body.get("follows"), body.get("sketch")
     # An unused blob would be bytes that no check ever reads.
     _require(len({i for file in files for i in file.blobs}) == len(blobs), "a blob is unused")
     return Manifest(
@@ -157,7 +204,9 @@ def _parse(body: dict[str, Any], version: int) -> Manifest:
         files=files,
         blobs=blobs,
         format=version,
-        base=None if base is None else _parse_base(base),
+        base=None if base is None else _parse_base(base, blobs),
+        follows=None if follows is None else _text(follows, _XXH3),
+        sketch=None if sketch is None else {k: _text(v, "[0-9a-f]{64}") for k, v in sketch.items()},
     )
 
 
@@ -165,15 +214,18 @@ def _parse_hub(entry: Any) -> dict[str, str] | None:
     return None if entry is None else {key: _text(entry[key]) for key in ("repo", "commit")}
 
 
-def _parse_base(entry: dict[str, Any]) -> BaseRecord:
+def _parse_base(entry: dict[str, Any], blobs: list[Blob]) -> BaseRecord:
+    sha256 = None
+    if entry.get("sha256") is not None:
+        listed = dict(zip(entry["files"], entry["sha256"], strict=True))
+        sha256 = {t.file: _text(listed[t.file], _SHA256) for b in blobs for t in b.base if t.file}
     if (hub := _parse_hub(entry["hub"])) is None:
-        return BaseRecord(
-            _text(entry["path"], f"(?=/){_PATH}"), _text(entry["relative"], _PATH), None
-        )
+        path, relative = _text(entry["path"], f"(?=/){_PATH}"), _text(entry["relative"], _PATH)
+        return BaseRecord(path, relative, None, sha256 or None)
     # They become parts of an address, and of a path in the cache.
     _text(hub["repo"], r"\w[\w.-]*/\w[\w.-]*")
     _text(hub["commit"], "[0-9a-f]{40}")
-    return BaseRecord(None, None, hub)
+    return BaseRecord(None, None, hub, sha256 or None)
 
 
 def _parse_blob(entry: dict[str, Any], version: int, base_files: list[str]) -> Blob:
@@ -189,8 +241,15 @@ def _parse_blob(entry: dict[str, Any], version: int, base_files: list[str]) -> B
 def _parse_base_tensor(entry: Any, base_files: list[str]) -> BaseTensor:
     if not isinstance(entry, list):
         return BaseTensor(None, "", _integer(entry, 1))
-    file, name, size = entry
-    return BaseTensor(base_files[_integer(file, 0)], _text(name), _integer(size, 1))
+    file, where, size, *types = entry
+    tensor = BaseTensor(base_files[_integer(file, 0)], "", _integer(size, 1))
+    if types:
+        source, target = (_text(dtype, "|".join(WIDTHS)) for dtype in types)
+        _require(source != target and tensor.size % WIDTHS[target] == 0, "a cast is malformed")
+        tensor = tensor._replace(cast=(source, target))
+    if isinstance(where, str):
+        return tensor._replace(name=where)
+    return tensor._replace(offset=_integer(where, 0))
 
 
 def _parse_chunk(entry: list[Any], version: int) -> Chunk:
@@ -211,7 +270,7 @@ def _parse_file(entry: dict[str, Any], blob_sizes: list[int]) -> StoredFile:
         path=_text(entry["path"], _PATH),
         kind=_text(entry["kind"], "weights|embedded|loose"),
         size=_integer(entry["size"], 0),
-        sha256=_text(entry["sha256"], "[0-9a-f]{64}"),
+        sha256=None if entry["sha256"] is None else _text(entry["sha256"], _SHA256),
         blobs=tuple(_integer(index, 0) for index in entry["blobs"]),
         xxh3=None if entry.get("xxh3") is None else _text(entry["xxh3"], _XXH3),
     )
@@ -222,6 +281,7 @@ def _parse_file(entry: dict[str, Any], blob_sizes: list[int]) -> StoredFile:
     stored = sum(blob_sizes[index] for index in file.blobs)
     _require(stored == (0 if file.kind == "loose" else file.size), "a file has the wrong size")
     _require(file.kind != "weights" or bool(file.blobs), "a weights file is empty")
+    _require(bool(file.sha256 or (file.xxh3 and file.blobs)), "a file has no digest")
     return file
 
 

@@ -1,8 +1,8 @@
 """Chunks as they lie in containers, and a source file read straight from them."""
 
 import bisect
-import functools
 import itertools
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,18 +10,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unweight import _native
+from unweight import _native, system
 from unweight.bundle.files import InputFile
 from unweight.bundle.header import LFS_CAUSE, LFS_SIGNATURE
 from unweight.bundle.manifest import REDOWNLOAD
 from unweight.codec.chunks import Chunk
 from unweight.codec.layout import Bytes
-from unweight.errors import CorruptBundle
+from unweight.errors import CorruptBundle, UnweightError
 
 CURE = f"{REDOWNLOAD}, or rescue its intact files with `unweight decompress --salvage`"
 
 # Small tensors share a chunk, and a delta asks for them one by one, at each link of a chain.
-_CACHED_CHUNKS = 32
+_CACHED_BYTES = 8 << 20
 
 
 class Piece(NamedTuple):
@@ -37,10 +37,11 @@ class Piece(NamedTuple):
         if self.offset + self.chunk.stored_bytes > self.container.size:
             cause = _explain_size(self.container, f"is cut short before the end of {self.label}")
             raise CorruptBundle(f"{self.container.path}: {cause}")
+        base = self.read_base() if self.read_base else None
         stored = self.container.read(self.offset, self.chunk.stored_bytes, buffer)
         out = np.empty(self.chunk.source_bytes, np.uint8) if out is None else out
         with self.named_errors():
-            self.chunk.decode(stored, out, self.read_base() if self.read_base else None)
+            self.chunk.decode(stored, out, base)
         return out
 
     @contextmanager
@@ -51,6 +52,13 @@ class Piece(NamedTuple):
             raise CorruptBundle(
                 f"{self.container.path}: a chunk of {self.label} {error}; {CURE}"
             ) from None
+
+
+def part_path(folder: Path, name: str) -> Path:
+    """Where a loose file lies, provided that this system takes its name for one in `folder`."""
+    for fault in system.name_faults([name]).values():
+        raise UnweightError(f"{folder}: cannot read {name}, as {fault}; use Linux or WSL")
+    return folder / name
 
 
 def open_part(path: Path) -> InputFile:
@@ -73,13 +81,30 @@ def _explain_size(file: InputFile, otherwise: str) -> str:
     return LFS_CAUSE if is_pointer else f"{otherwise}; {CURE}"
 
 
+class ChunkCache:
+    """The chunks that were last decoded for only a part of their bytes."""
+
+    def __init__(self) -> None:
+        self._chunks: dict[Chunk, Bytes] = {}
+        self._size = 0
+        self._lock = threading.Lock()
+
+    def decode(self, piece: Piece) -> Bytes:
+        if (data := self._chunks.get(piece.chunk)) is None:
+            data = piece.decode()
+            with self._lock:
+                self._size += data.size * (self._chunks.setdefault(piece.chunk, data) is data)
+                while self._size > _CACHED_BYTES:
+                    self._size -= self._chunks.pop(next(iter(self._chunks))).size
+        return data
+
+
 class DecodedFile:
     """A stored file that can be read at any offset, from any thread."""
 
-    def __init__(self, pieces: list[Piece]) -> None:
-        self._pieces = pieces
+    def __init__(self, pieces: list[Piece], cache: ChunkCache) -> None:
+        self._pieces, self._cache = pieces, cache
         self._starts = list(itertools.accumulate((p.chunk.source_bytes for p in pieces), initial=0))
-        self._decoded = functools.lru_cache(_CACHED_CHUNKS)(lambda i: pieces[i].decode())
 
     def read(self, offset: int, size: int) -> Bytes:
         out, end = np.empty(size, np.uint8), offset + size
@@ -91,5 +116,7 @@ class DecodedFile:
             if target.size == stop - start:
                 self._pieces[i].decode(target)
             else:
-                target[:] = self._decoded(i)[max(offset - start, 0) : end - start]
+                target[:] = self._cache.decode(self._pieces[i])[
+                    max(offset - start, 0) : end - start
+                ]
         return out

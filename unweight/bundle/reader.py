@@ -8,25 +8,44 @@ import logging
 import os
 from collections.abc import Collection, Iterator
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from unweight.bundle.base import MAX_CHAIN_DELTAS, Base
-from unweight.bundle.checkpoint import Checkpoint, SourceFile, is_bundle, open_checkpoint
+from unweight import system
+from unweight.bundle.base import Base
+from unweight.bundle.checkpoint import (
+    Checkpoint,
+    SourceFile,
+    is_bundle,
+    open_checkpoint,
+    open_files,
+)
 from unweight.bundle.containers import HEADER_BYTES, container_header
-from unweight.bundle.digests import Digests
+from unweight.bundle.digests import Digests, digest_of_chunks
 from unweight.bundle.files import InputFile, Readable
 from unweight.bundle.header import Header, Segment, parse_header
 from unweight.bundle.hub import Location
-from unweight.bundle.limits import MAX_HEADER_BYTES, memory_bytes
-from unweight.bundle.link import BaseError, Link, Span
-from unweight.bundle.manifest import REDOWNLOAD, Blob, Manifest, StoredFile, read_manifest
-from unweight.bundle.pieces import CURE, DecodedFile, Piece, check_size, open_part
+from unweight.bundle.limits import MAX_HEADER_BYTES
+from unweight.bundle.link import Candidate, Link, Span, spans_of
+from unweight.bundle.manifest import Manifest, StoredFile, open_manifest
+from unweight.bundle.pieces import (
+    CURE,
+    ChunkCache,
+    DecodedFile,
+    Piece,
+    check_size,
+    open_part,
+    part_path,
+)
 from unweight.bundle.progress import Progress, silent
 from unweight.bundle.roles import CONTAINER_NAME, MANIFEST_NAME
+from unweight.bundle.search import Rules, Search
+from unweight.bundle.shelf import Shelf
+from unweight.codec.chunks import digest
 from unweight.codec.layout import Bytes, Layout
 from unweight.codec.workers import map_aside, ordered_map
 from unweight.errors import CorruptBundle, UnweightError
@@ -45,21 +64,22 @@ class Placed(NamedTuple):
 class Bundle:
     """Opening checks the manifest, and the size and header of each container.
 
-    `base` is where a delta's base now is, and `hub_options` are for fetching it. Only the `files`
-    with those paths are to be read, if they are given. To `salvage`, opening checks the manifest
-    alone. `dependents` are the deltas that this is a base of, from the top down.
+    `base` is where to look first for a delta's base, or the rules of that search, or the base
+    itself. `hub_options` are for fetching it. Only the `files` with those paths are to be read, if
+    they are given. To `salvage`, opening checks the manifest alone. One that `is_candidate` is
+    opened by the search for another's base, which finds its chain too.
     """
 
     def __init__(
         self,
         folder: Path,
         threads: int | None = None,
-        base: str | os.PathLike[str] | Base | None = None,
+        base: str | os.PathLike[str] | Rules | Base | None = None,
         *,
         hub_options: dict[str, Any] | None = None,
         files: Collection[str] = (),
         salvage: bool = False,
-        dependents: tuple[Path, ...] = (),
+        is_candidate: bool = False,
     ) -> None:
         self.folder = folder
         self.threads = threads
@@ -74,44 +94,78 @@ class Bundle:
             self._offsets.append(self._container_sizes.setdefault(blob.container, HEADER_BYTES))
             self._container_sizes[blob.container] += blob.stored_bytes
         self._containers: dict[int, InputFile] = {}
+        self._cache = ChunkCache()
         used = [self.manifest.blobs[i] for i in sorted({i for f in self.files for i in f.blobs})]
-        for blob in [] if salvage else used:
+        for blob in [] if salvage or is_candidate else used:
             self._container(blob.container)
 
-        self.link = None
-        if record := self.manifest.base:
-            spans = [span for blob in used for span in _spans(blob) if span]
-            options, above = hub_options or {}, (*dependents, folder)
-            opener = functools.partial(open_base, hub_options=options, dependents=above)
-            self.link = Link(folder, record, base, spans, opener, options, not dependents)
-        elif isinstance(base, str | os.PathLike):
-            logger.warning(f"{folder}: needs no base, so {os.fspath(base)} is not used")
+        record = self.manifest.base
+        self.link = Link(folder, record, used) if record else None
+        self.search = None
+        if isinstance(base, Base):
+            if self.link:
+                self.link.target = Candidate(base, None)
+        elif not is_candidate:
+            rules = base if isinstance(base, Rules) else Rules(base)
+            if self.link:
+                self.search = Search(self.link, open_candidate, rules, hub_options or {})
+            elif rules.given is not None and not rules.given_may_be_unused:
+                logger.warning(f"{folder}: needs no base, so {os.fspath(rules.given)} is not used")
+
+    def close(self) -> None:
+        """Let go of its files and those of its chain. Reading opens them again."""
+        self._containers, self._cache = {}, ChunkCache()
+        if self.search:
+            self.search.close()
+
+    def bases(self) -> list[Candidate]:
+        """Each base in its chain, from the nearest down, and then any other that was read."""
+        links = self.search.chain() if self.search else []
+        found = dict.fromkeys(link.target for link in links if link.target)
+        for link in links:  # It grows.
+            others = [source for source in link.sources if source not in found]
+            found.update(dict.fromkeys(others))
+            links += [other.link for other in others if other.link]
+        return list(found)
 
     @property
-    def paths(self) -> list[Path]:
-        """What an output must not replace."""
-        return [self.folder / MANIFEST_NAME, *(self.link.paths if self.link else [])]
+    def is_served(self) -> bool:
+        """Whether a base has been found that passes, and is not merely the nearest there is."""
+        return self.search is not None and self.search.is_served(self.search.chain()[0])
 
     def check_base(self, progress: Progress = silent) -> None:
         """Check all that `files` need of a delta's base. Decoding checks it again, as it goes."""
         if self.link and (spans := self.link.spans):
             advance = progress("Checking", sum(span.size for span in spans))
-            for data in ordered_map(self.link.read, spans, self.threads):
+            for data in ordered_map(self._read_base, spans, self.threads):
                 advance(data.size)
+
+    def _read_base(self, span: Span) -> Bytes:
+        reader = self.search or self.link
+        assert reader, "only a delta has spans"
+        return reader.read(span)
+
+    @property
+    def gated_files(self) -> list[StoredFile]:
+        """Those that its reduction is measured on: the safetensors files, or with none, all."""
+        files = self.manifest.files
+        return [file for file in files if file.kind == "weights"] or files
 
     @property
     def source_bytes(self) -> int:
-        """The size of the source's weight files."""
-        return sum(file.size for file in self.manifest.files if file.kind == "weights")
+        return sum(file.size for file in self.gated_files)
 
     @property
     def bundle_bytes(self) -> int:
-        """The size of the manifest and the containers, less the side files inside them."""
-        files, blobs = self.manifest.files, self.manifest.blobs
-        used = {i for file in files if file.kind == "weights" for i in file.blobs}
+        return self.stored_bytes(self.gated_files)
+
+    def stored_bytes(self, files: Collection[StoredFile]) -> int:
+        """The size of the manifest, the containers' headers, and what holds those source files."""
+        used = {i for file in files for i in file.blobs}
         overhead = (self.folder / MANIFEST_NAME).stat().st_size
         overhead += HEADER_BYTES * len(self._container_sizes)
-        return overhead + sum(blobs[i].stored_bytes for i in used)
+        loose = sum(file.size for file in files if file.kind == "loose")
+        return overhead + loose + sum(self.manifest.blobs[i].stored_bytes for i in used)
 
     def header(self, file: StoredFile) -> Header:
         """The header of a weights file. None of its segments spans two blobs."""
@@ -132,39 +186,47 @@ class Bundle:
             number = bisect.bisect(starts, segment.offset) - 1
             yield Placed(segment, file.blobs[number], segment.offset - starts[number])
 
-    def stream(self, file: StoredFile, quick: bool = False) -> Iterator[Bytes]:
+    def stream(
+        self, file: StoredFile, quick: bool = False, threads: int | None = None
+    ) -> Iterator[Bytes]:
         """A source file's bytes in order. Raises at the end if they fail one of its digests.
 
-        `quick` leaves out SHA-256, if the file has the fast digest.
+        `quick` leaves out SHA-256, if the file has the fast digest. `threads` overrides its own.
         """
-        parts = self.stream_unhashed(file)
-        if quick and file.xxh3:
-            digests = Digests(with_sha256=False)
-            yield from map(digests.add, parts)
+        threads = threads or self.threads
+        parts = self.stream_unhashed(file, threads)
+        if file.sha256 is None:
+            chunk_digests = []
+            for part in parts:
+                chunk_digests.append(digest(part))
+                yield part
+            is_intact = digest_of_chunks(chunk_digests) == file.xxh3
         else:
-            digests = Digests()
-            yield from map_aside(digests.add, parts, self.threads)
-        self.check_digests(file, digests)
+            found = Digests(with_sha256=not (quick and file.xxh3))
+            yield from map_aside(found.add, parts, threads if found.sha256 else 1)
+            has_sha256 = found.sha256 in (None, file.sha256)
+            is_intact = has_sha256 and file.xxh3 in (None, found.xxh3(file.sha256))
+        if not is_intact:
+            culprit = f"{self.folder}: {file.path} does not match its source's SHA-256 or XXH3"
+            if file.kind == "loose":
+                culprit = f"{self.folder / file.path}: was changed or damaged"
+            raise CorruptBundle(f"{culprit}; {CURE}")
 
-    def check_digests(self, file: StoredFile, found: Digests) -> None:
-        if found.sha256 in (None, file.sha256) and file.xxh3 in (None, found.xxh3(file.sha256)):
-            return
-        culprit = f"{self.folder}: {file.path} does not match its source's SHA-256 or XXH3"
-        if file.kind == "loose":
-            culprit = f"{self.folder / file.path}: was changed or damaged"
-        raise CorruptBundle(f"{culprit}; {CURE}")
-
-    def stream_unhashed(self, file: StoredFile, pool: Executor | None = None) -> Iterator[Bytes]:
+    def stream_unhashed(
+        self, file: StoredFile, threads: int | None = None, pool: Executor | None = None
+    ) -> Iterator[Bytes]:
         if file.kind == "loose":
             loose = self.open(file)
             return (loose.read(s.start, s.stop - s.start) for s in Layout().cut(file.size))
-        return ordered_map(Piece.decode, self._file_pieces(file), self.threads, pool=pool)
+        return ordered_map(
+            Piece.decode, self._file_pieces(file), threads or self.threads, pool=pool
+        )
 
     def open(self, file: StoredFile) -> Readable:
         """A source file, to read at any offset. Its chunks are checked, but not its digests."""
         if file.kind == "loose":
-            return check_size(open_part(self.folder / file.path), file.size)
-        return DecodedFile(list(self._file_pieces(file)))
+            return check_size(open_part(part_path(self.folder, file.path)), file.size)
+        return DecodedFile(list(self._file_pieces(file)), self._cache)
 
     def _file_pieces(self, file: StoredFile) -> Iterator[Piece]:
         labels = [file.path] * len(file.blobs)
@@ -184,7 +246,7 @@ class Bundle:
         return out
 
     def check_size(self, blob: int, label: str) -> int:
-        if (size := self.blob_sizes[blob]) > memory_bytes():
+        if (size := self.blob_sizes[blob]) > system.memory_bytes():
             raise UnweightError(
                 f"{self.folder}: {label} is {size:,} bytes, more than this machine has"
             )
@@ -193,34 +255,21 @@ class Bundle:
     def pieces(self, blob: int, label: str) -> list[Piece]:
         stored = self.manifest.blobs[blob]
         pieces, container, offset = [], self._container(stored.container), self._offsets[blob]
-        for chunk, span in zip(stored.chunks, _spans(stored), strict=True):
-            read_base = functools.partial(self.link.read, span) if self.link and span else None
+        for chunk, span in zip(stored.chunks, spans_of(stored), strict=True):
+            read_base = functools.partial(self._read_base, span) if span else None
             pieces.append(Piece(chunk, container, offset, label, read_base))
             offset += chunk.stored_bytes
         return pieces
 
     def _container(self, number: int) -> InputFile:
-        if number not in self._containers:
+        if (container := self._containers.get(number)) is None:
             container = open_part(self.folder / CONTAINER_NAME.format(number))
             if not self.salvage:
                 size = check_size(container, self._container_sizes[number]).size
                 if container.read(0, HEADER_BYTES).data != container_header(size - HEADER_BYTES):
                     raise CorruptBundle(f"{container.path}: has a damaged header; {CURE}")
             self._containers[number] = container
-        return self._containers[number]
-
-
-def open_manifest(folder: Path) -> Manifest:
-    if not folder.is_dir():
-        raise UnweightError(f"{folder}: is a file, and a bundle is a folder")
-    if not (folder / MANIFEST_NAME).exists():
-        if is_bundle(folder):
-            raise CorruptBundle(f"{folder / MANIFEST_NAME}: is missing; {REDOWNLOAD}")
-        raise UnweightError(
-            f"{folder}: is not a bundle, as it has no {MANIFEST_NAME}; "
-            "`unweight compress` makes one"
-        )
-    return read_manifest(folder / MANIFEST_NAME)
+        return container
 
 
 def _choose_files(folder: Path, manifest: Manifest, paths: Collection[str]) -> list[StoredFile]:
@@ -234,14 +283,6 @@ def _choose_files(folder: Path, manifest: Manifest, paths: Collection[str]) -> l
     return [file for file in manifest.files if not wanted or file.path in wanted]
 
 
-def _spans(blob: Blob) -> Iterator[Span | None]:
-    """What each chunk needs of the base."""
-    start = 0
-    for _, size, _, _, digest in blob.chunks:
-        yield Span(blob.base, start, size, digest) if digest else None
-        start += size
-
-
 def fetch_files(location: Location, paths: Collection[str]) -> None:
     """Download what those source files need of a bundle, of which only the manifest is here."""
     if not location.hub:
@@ -250,6 +291,8 @@ def fetch_files(location: Location, paths: Collection[str]) -> None:
     files = _choose_files(location.path, manifest, paths)
     containers = {manifest.blobs[i].container for file in files for i in file.blobs}
     loose = [file.path for file in files if file.kind == "loose"]
+    for name in loose:
+        part_path(location.path, name)
     location.fetch([*loose, *map(CONTAINER_NAME.format, containers)])
 
 
@@ -276,18 +319,14 @@ class BundledCheckpoint(Checkpoint):
 
     @classmethod
     def of(cls, bundle: Bundle, location: Location) -> "BundledCheckpoint":
-        files: list[SourceFile] = []
-        for file in bundle.files:
-            header = bundle.header(file) if file.kind == "weights" else None
-            path = bundle.folder / file.path
-            files.append(BundledFile(file.path, path, file.size, (), header, bundle, file))
-        loose = (bundle.folder / file.path for file in bundle.files if file.kind == "loose")
+        """As a source, whose files must not change while it is read."""
+        loose = (part_path(bundle.folder, f.path) for f in bundle.files if f.kind == "loose")
         opened = map(open_part, (bundle.folder / MANIFEST_NAME, *loose))
         parts = [
             SourceFile(part.path.name, part.path, part.size, part.fingerprint, None)
             for part in itertools.chain(opened, bundle._containers.values())
         ]
-        return cls(location, files, bundle.manifest.omitted, bundle, parts)
+        return cls(location, _source_files(bundle), bundle.manifest.omitted, bundle, parts)
 
     @property
     def hub(self) -> dict[str, str] | None:
@@ -295,40 +334,65 @@ class BundledCheckpoint(Checkpoint):
 
     @property
     def paths(self) -> list[Path]:
-        return self.bundle.paths
+        return [self.bundle.folder / MANIFEST_NAME]
+
+    @functools.cached_property
+    def sha256(self) -> dict[str, str | None]:
+        return {file.path: file.sha256 for file in self.bundle.files}
+
+    def close(self) -> None:
+        self.bundle.close()
 
     def check_unchanged(self) -> None:
         for part in self.parts:
             part.check_unchanged()
 
 
-def open_base(
-    location: Location,
-    files: Collection[str] = (),
-    *,
-    hub_options: dict[str, Any] | None = None,
-    dependents: tuple[Path, ...],
-) -> Base:
-    """A model or a bundle as the base of `dependents`, with the chain below it.
+def _source_files(bundle: Bundle) -> list[SourceFile]:
+    headers = (bundle.header(file) if file.kind == "weights" else None for file in bundle.files)
+    return [
+        BundledFile(file.path, bundle.folder / file.path, file.size, (), header, bundle, file)
+        for file, header in zip(bundle.files, headers, strict=True)
+    ]
 
-    Of a bundle, only `files` are opened if it has them all, and otherwise all its weights.
+
+def open_candidate(
+    location: Location, wanted: Collection[str] = (), rules: Rules | None = None
+) -> Candidate:
+    """A model or a bundle as a base. Only the files `wanted` need be there, if it has them all.
+
+    With `rules`, a bundle finds its own chain. Without, that is left to the caller's search.
     """
-    folder = location.path
-    if not is_bundle(folder):
-        return Base(open_checkpoint(location))
-    manifest = open_manifest(folder)
-    if os.path.realpath(folder) in map(os.path.realpath, dependents):
-        raise BaseError(f"{folder}: would be its own base; choose another base or output")
-    if manifest.base and len(dependents) >= MAX_CHAIN_DELTAS:
-        raise BaseError(
-            f"{dependents[0]}: is a chain of more than {MAX_CHAIN_DELTAS} deltas, the limit; "
-            "use a base that is nearer to the start"
-        )
-    weights = {file.path for file in manifest.files if file.kind == "weights"}
-    files = files if files and weights.issuperset(files) else weights
-    fetch_files(location, files)
+    if not is_bundle(location.path):
+        try:
+            return Candidate(Base(open_checkpoint(location)), None)
+        except UnweightError:
+            if wanted and not system.name_faults(wanted):
+                with suppress(UnweightError):
+                    return Candidate(Base(open_files(location, wanted)), None)
+            raise
+    files: Collection[str] = ()
+    if location.hub:
+        stored = open_manifest(location.path).files
+        has_all = bool(wanted) and {file.path for file in stored}.issuperset(wanted)
+        files = wanted if has_all else {file.path for file in stored if file.blobs}
+        fetch_files(location, files)
     # The delta above spreads its chunks over the threads.
-    bundle = Bundle(folder, 1, hub_options=hub_options, files=files, dependents=dependents)
-    if bundle.link and bundle.link.spans:
-        bundle.link.open()
-    return Base(BundledCheckpoint.of(bundle, location))
+    bundle = Bundle(location.path, 1, rules, files=files, is_candidate=rules is None)
+    model = BundledCheckpoint(location, _source_files(bundle), {}, bundle, [])
+    return Candidate(Base(model), bundle.link)
+
+
+def open_base(location: Location, store: Shelf | None = None) -> Base:
+    """A model or a bundle as the base of a new delta, with all of the chain below it."""
+    base = open_candidate(location, (), Rules(is_strict=True, store=store)).base
+    if isinstance(base.model, BundledCheckpoint) and base.model.bundle.search:
+        base.model.bundle.search.run()
+    return base
+
+
+def chain_of(model: Checkpoint) -> list[Base]:
+    """The bases that `model` is read through."""
+    if isinstance(model, BundledCheckpoint):
+        return [found.base for found in model.bundle.bases()]
+    return []

@@ -5,7 +5,6 @@ from collections.abc import Collection
 from pathlib import PurePosixPath
 
 from unweight.bundle import roles
-from unweight.bundle.header import CONVERT
 
 _SHARD = re.compile(r"-\d+-of-\d+")
 # The names under which transformers, diffusers, PEFT and OpenCLIP save one model in each format.
@@ -22,11 +21,9 @@ _EXPORTS = (
     rf"(?:(?:en|de)coder|decoder_with_past)_model{_PRECISION}{_ONNX}",
     rf"onnx/(?:{_PART}){_PRECISION}{_ONNX}",
     rf"(?:openvino/)?openvino_model{_PRECISION}\.(?:bin|xml)",
-    r"coreml/(?:[^/]+/)?(?:float\d+_)?model\.mlpackage/.+",
+    r"coreml/.+\.mlpackage/.+",
     r"(?:original/)?consolidated(?:\.\d+)?\.pth",
 )
-# What transformers and diffusers read beside the weights: configs, vocabularies, templates, code.
-_LOADED = re.compile(r".*\.(?:json|txt|jinja|py|codes|spm|tiktoken|model(?:\.v\d+)?)")
 
 
 def holds_bundle(names: Collection[str]) -> bool:
@@ -45,6 +42,17 @@ def to_store(names: list[str], model_name: str) -> list[str]:
     return [name for name in names if name not in copies]
 
 
+def to_use_as_base(names: list[str], wanted: Collection[str] = ()) -> list[str]:
+    """What to download first of a base: a bundle's manifest, or the files that hold `wanted`."""
+    if holds_bundle(names):
+        return [roles.MANIFEST_NAME]
+    if wanted and set(wanted) <= set(names):
+        return list(wanted)
+    others = [name for name in names if roles.is_named_as_tensors(name)]
+    weights = list(filter(roles.is_weights, names))
+    return weights + others if not (weights and all(map(roles.is_weights, wanted))) else weights
+
+
 def to_load(names: list[str], subfolder: str = "", variant: str | None = None) -> list[str]:
     """The files that loading reads: a bundle, or one variant of a model or a diffusers pipeline."""
     if holds_bundle(names):
@@ -60,7 +68,8 @@ def to_load(names: list[str], subfolder: str = "", variant: str | None = None) -
     for folder, files in folders.items():
         # Weights beside a pipeline's index are the whole of it again, as a single file.
         weights = [] if is_pipeline and folder == root else _weights_to_load(files, variant)
-        wanted += [str(folder / name) for name in (*filter(_LOADED.fullmatch, files), *weights)]
+        loaded = filter(roles.is_read_by_loaders, files)
+        wanted += [str(folder / name) for name in (*loaded, *weights)]
     return sorted(wanted)
 
 
@@ -106,12 +115,13 @@ def _saved_model(file_name: str) -> str | None:
 
 
 def explain_no_weights(names: Collection[str]) -> str | None:
-    """Why these files are neither a model that can be read nor a bundle. None if they are."""
+    """Why these files are neither a model that can be run nor a bundle. None if they are."""
     if holds_bundle(names) or any(map(roles.is_weights, names)):
         return None
+    cure = "which can be stored but not run; convert it to safetensors first"
     for name in names:
         if name.endswith(".gguf"):
-            return f"holds no .safetensors file, only GGUF ({name}); {CONVERT}"
+            return f"holds no .safetensors file, only GGUF ({name}), {cure}"
         if name.endswith(roles.PICKLE_SUFFIXES):
-            return f"holds no .safetensors file, only a pickle ({name}), never opened; {CONVERT}"
-    return "holds no .safetensors file"
+            return f"holds no .safetensors file, only a pickle ({name}), {cure}"
+    return "holds no .safetensors file, and no other format can be run"

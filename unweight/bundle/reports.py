@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unweight.bundle.checkpoint import Checkpoint, Part
-from unweight.bundle.files import InputFile
+from unweight.bundle.compress import loose_names
+from unweight.bundle.files import Readable
 from unweight.bundle.header import Segment, Tensor
 from unweight.bundle.presets import PURPOSES
 from unweight.bundle.progress import Progress, silent
@@ -34,16 +35,40 @@ def _sizes(source_bytes: int, bundle_bytes: int) -> Report:
     }
 
 
+def _whole_sizes(source_bytes: int, bundle_bytes: int) -> Report:
+    return {"whole": _sizes(source_bytes, bundle_bytes)}
+
+
+def list_bases(bundle: Bundle) -> list[Report]:
+    """Each base of its chain, from the nearest down. One that is not found has no "path"."""
+    if not (search := bundle.search):
+        return []
+    listed: list[Report] = []
+    for found in bundle.bases():
+        location = found.base.model.location
+        listed.append({"path": str(found.path), "hub": location.hub, "state": "found"})
+    for entry, link in zip(listed, links := search.chain(), strict=False):
+        if not (search.is_served(link) or link.sources):
+            entry["state"] = "unusable"
+    if links[-1].target is None:
+        record = links[-1].record
+        state = "not downloaded" if record.hub else "missing"
+        listed.append({"path": None, "hub": record.hub, "recorded": record.name, "state": state})
+    return listed
+
+
 def summarize(bundle: Bundle) -> Report:
-    manifest = bundle.manifest
+    manifest, base = bundle.manifest, bundle.manifest.base
     return {
         "bundle": str(bundle.folder),
         "format": manifest.format,
         "for": manifest.purpose,
         "only": manifest.only,
         "hub": manifest.hub,
-        "base": manifest.base and manifest.base._asdict(),
+        "base": base and {"path": base.path, "relative": base.relative, "hub": base.hub},
+        "bases": list_bases(bundle),
         **_sizes(bundle.source_bytes, bundle.bundle_bytes),
+        **_whole_sizes(sum(f.size for f in manifest.files), bundle.stored_bytes(manifest.files)),
         "files": [{"path": f.path, "bytes": f.size, "sha256": f.sha256} for f in bundle.files],
         "not_stored": manifest.omitted,
     }
@@ -114,42 +139,57 @@ def describe_model(model: Checkpoint, progress: Progress = silent) -> Report:
     """Count the BF16 exponents, and size each bundle by encoding every chunk and dropping it."""
     exponents = np.zeros(256, np.int64)
     dtypes: Counter[str] = Counter()
-    blobs: dict[str, set[tuple[Chunk, ...]]] = {purpose: set() for purpose in PURPOSES}
-    advance = progress("Reading", model.weight_bytes)
-    for file in model.files:
-        if file.header is None:
-            continue
-        dtypes.update(tensor.dtype for tensor in file.header.tensors)
-        source = InputFile(file.path)
+    # For each purpose, each distinct blob, and whether a safetensors file has it.
+    blobs: dict[str, dict[tuple[Chunk, ...], bool]] = {purpose: {} for purpose in PURPOSES}
+    loose = set(loose_names(model))
+    encoded = [file for file in model.files if file.name not in loose]
+    advance = progress("Reading", sum(file.size for file in encoded))
+    for file in sorted(encoded, key=lambda file: file.header is not None):
+        dtypes.update(tensor.dtype for tensor in (file.header.tensors if file.header else ()))
         by_segment: defaultdict[Segment, list[dict[str, Chunk]]] = defaultdict(list)
-        for part, counts, chunks in ordered_map(partial(_survey, source), file.parts(), None):
+        for part, counts, chunks in ordered_map(partial(_survey, file.open()), file.parts(), None):
             exponents += counts
-            by_segment[part.segment].append(chunks)
+            by_segment[part.segment] += chunks
             advance(part.size)
         for purpose, known in blobs.items():
-            known.update(tuple(c[purpose] for c in chunks) for chunks in by_segment.values())
+            for chunks in by_segment.values():
+                known[tuple(c[purpose] for c in chunks)] = file.header is not None
+
+    whole_bytes = sum(file.size for file in model.files)
+    loose_bytes = whole_bytes - sum(file.size for file in encoded)
+    weight_bytes = sum(file.size for file in model.files if file.header)
+
+    def expected(known: dict[tuple[Chunk, ...], bool]) -> Report:
+        whole = whole_bytes, _forecast(known) + loose_bytes
+        weights = (
+            weight_bytes,
+            _forecast([blob for blob, is_weights in known.items() if is_weights]),
+        )
+        return _sizes(*(weights if weight_bytes else whole)) | _whole_sizes(*whole)
 
     shares = exponents[exponents > 0] / max(1, exponents.sum())
     return {
         "kind": "model",
         "model": model.location.hub["repo"] if model.location.hub else str(model.location.path),
-        "source_bytes": model.weight_bytes,
+        "source_bytes": weight_bytes or whole_bytes,
         "tensors": dict(dtypes),
         "exponents": {str(e): int(count) for e, count in enumerate(exponents) if count},
         "exponent_entropy_bits": float((shares * np.log2(1 / shares)).sum()),
-        "expected": {p: _sizes(model.weight_bytes, _forecast(known)) for p, known in blobs.items()},
+        "expected": {purpose: expected(known) for purpose, known in blobs.items()},
         "not_stored": model.omitted,
     }
 
 
-def _survey(source: InputFile, part: Part) -> tuple[Part, NDArray[np.intp], dict[str, Chunk]]:
+def _survey(source: Readable, part: Part) -> tuple[Part, NDArray[np.intp], list[dict[str, Chunk]]]:
     data, tensor = part.read(source), part.segment.tensor
     bits = data.view(np.uint16) if tensor and tensor.dtype == "BF16" else np.empty(0, np.uint16)
-    layout = part.segment.layout.at(part.offset - part.segment.offset)
-    chunks = {purpose: encode_chunk(data, layout, tried)[0] for purpose, tried in PURPOSES.items()}
+    chunks = [
+        {purpose: encode_chunk(data[span], layout, tried)[0] for purpose, tried in PURPOSES.items()}
+        for span, layout in part.runs(data)
+    ]
     return part, np.bincount(bits >> 7 & 255, minlength=256), chunks
 
 
-def _forecast(blobs: set[tuple[Chunk, ...]]) -> int:
+def _forecast(blobs: Collection[tuple[Chunk, ...]]) -> int:
     chunk_bytes = sum(c.stored_bytes + _MANIFEST_BYTES_PER_CHUNK for blob in blobs for c in blob)
     return chunk_bytes + _MANIFEST_BYTES_PER_BLOB * len(blobs)

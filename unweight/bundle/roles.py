@@ -9,7 +9,10 @@ STAGING_SUFFIX = ".unweight-partial"
 
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 EXPORT_SUFFIXES = (".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite")
+_TENSOR_SUFFIXES = (*PICKLE_SUFFIXES, *EXPORT_SUFFIXES)
 
+# What transformers and diffusers read beside the weights: configs, vocabularies, templates, code.
+_LOADED = re.compile(r".*\.(?:json|txt|jinja|py|codes|spm|tiktoken|model(?:\.v\d+)?)")
 _OWN_NAME = re.compile(r"unweight\.json|unweight-\d{5,}\.safetensors", re.IGNORECASE)
 _TENSOR_ROLES = {
     "mlp": r"(^|[._])(mlp|ffn?|feed_?forward|experts?|moe|fc[12]|linear[12]|DenseReluDense)[._]"
@@ -25,6 +28,20 @@ def is_weights(path: str) -> bool:
     return name.endswith(".safetensors") and not name.startswith("._")
 
 
+def is_named_as_tensors(path: str) -> bool:
+    """Whether a file has the ending of a format of weights that is not safetensors."""
+    return path.lower().endswith(_TENSOR_SUFFIXES)
+
+
+def is_read_by_loaders(path: str) -> bool:
+    return bool(_LOADED.fullmatch(path))
+
+
+def model_name(name: str) -> str:
+    """A bundle's name without the ending that `compress` gave it."""
+    return re.sub(r"\.(distribution|inference|archive)$", "", name)
+
+
 def is_bundle_part(path: str) -> bool:
     return bool(_OWN_NAME.fullmatch(path))
 
@@ -38,7 +55,7 @@ def lies_loose(path: str) -> bool:
     return not (
         any(part.startswith(".") for part in parts)
         or parts[-1] == "readme.md"
-        or parts[-1].endswith((".index.json", *PICKLE_SUFFIXES, *EXPORT_SUFFIXES))
+        or parts[-1].endswith((".index.json", *_TENSOR_SUFFIXES))
         or is_bundle_part(parts[0])
     )
 

@@ -1,15 +1,17 @@
 """Checks a bundle against the digests that it stores, or against its source."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
+from unweight.bundle import safeguards
 from unweight.bundle.checkpoint import Checkpoint, SourceFile
-from unweight.bundle.files import InputFile
-from unweight.bundle.manifest import StoredFile
+from unweight.bundle.digests import Digests
+from unweight.bundle.manifest import StoredFile, open_manifest
 from unweight.bundle.progress import Progress, counted, silent
 from unweight.bundle.reader import Bundle
-from unweight.codec.layout import Bytes
+from unweight.codec.layout import Bytes, Layout
 from unweight.errors import UnweightError
 
 
@@ -21,6 +23,21 @@ def check_digests(bundle: Bundle, progress: Progress = silent) -> None:
             advance(part.size)
 
 
+def has_same_files(folder: Path, model: Checkpoint, progress: Progress = silent) -> bool:
+    """Whether the bundle in `folder` was made from the same files, by its manifest alone."""
+    stored = {file.path: file for file in open_manifest(folder).files}
+    if {f.name: f.size for f in model.files} != {f.path: f.size for f in stored.values()}:
+        return False
+    advance = progress("Comparing", sum(file.size for file in model.files))
+    for file in model.files:
+        source, found = file.open(), Digests()
+        for span in Layout().cut(file.size):
+            advance(found.add(source.read(span.start, span.stop - span.start)).size)
+        if found.sha256 != stored[file.name].sha256:
+            return False
+    return True
+
+
 def compare(bundle: Bundle, model: Checkpoint, progress: Progress = silent) -> dict[str, str]:
     """Check the digests and compare every byte. Returns the files not stored, with reasons."""
     stored = {file.path: file for file in bundle.manifest.files}
@@ -28,14 +45,16 @@ def compare(bundle: Bundle, model: Checkpoint, progress: Progress = silent) -> d
     root = model.location.path
     if not root.is_dir():
         # One file stands for itself alone, whatever it is now called.
-        weights = [name for name, file in stored.items() if file.kind == "weights"]
-        sources = {weights[0]: model.files[0]} if len(weights) == 1 else sources
+        weights = [file.path for file in bundle.gated_files]
+        is_alone = len(weights) == 1 and sources.keys().isdisjoint(stored)
+        sources = {weights[0]: model.files[0]} if is_alone else sources
     elif missing := sorted(stored.keys() - sources.keys()):
         raise UnweightError(f"{root / missing[0]}: is missing, though {bundle.folder} holds it")
 
+    has_no_safetensors = not any(file.header for file in model.files)
     not_stored = {n: why for n, why in model.omitted.items() if n not in stored}
     for name, source in sources.items():
-        if name not in stored and source.header:
+        if name not in stored and (source.header or (source.holds_tensors and has_no_safetensors)):
             raise UnweightError(f"{source.path}: holds weights that are not in {bundle.folder}")
         if name not in stored:
             not_stored[name] = "not in the bundle"
@@ -48,13 +67,19 @@ def compare(bundle: Bundle, model: Checkpoint, progress: Progress = silent) -> d
             _compare_file(bundle, file, parts, sources[file.path])
         for _ in parts:
             pass
+    bases = (found.base for found in bundle.bases())
+    if needed := safeguards.needed_source(bases, model, bundle.folder):
+        raise UnweightError(
+            f"{bundle.folder}: needs {needed} as its base, so it is no copy of {root}; "
+            "compress it again with another base, or none"
+        )
     return not_stored | bundle.manifest.omitted
 
 
 def _compare_file(
     bundle: Bundle, file: StoredFile, parts: Iterator[Bytes], source: SourceFile
 ) -> None:
-    opened, offset = InputFile(source.path), 0
+    opened, offset = source.open(), 0
     for part in parts:
         theirs = opened.read(offset, min(part.size, source.size - offset))
         if not np.array_equal(part, theirs):

@@ -1,12 +1,12 @@
 """The `unweight` command. Commands parse, call and print, and import what is heavy when run."""
 
-import ctypes
 import os
 import sys
 
 import click
 
-from unweight.cli import bundles, gpus, running, talking
+from unweight import system
+from unweight.cli import bundles, gpus, running, store, talking
 from unweight.cli.guidance import add_guidance
 
 
@@ -19,9 +19,10 @@ def main() -> None:
 
     Exit status: 0 for success, 1 for a failed check or bad input, 2 for wrong usage.
     """
+    system.use_utf8_streams()
     if not sys.stderr.isatty():  # The Hub's client would draw its bars into a log.
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    if click.get_current_context().invoked_subcommand in ("compress", "decompress"):
+    if click.get_current_context().invoked_subcommand in ("compress", "decompress", "store"):
         _tune_for_streaming()
 
 
@@ -29,7 +30,7 @@ def _tune_for_streaming() -> None:
     # NumPy's BLAS, which is not used, would start threads that spin for a tenth of a second.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # glibc would give chunks' buffers back to the system, and fault them in again.
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+    if mallopt := system.libc_function("mallopt"):
         trim_threshold, mmap_threshold = -1, -3
         mallopt(trim_threshold, 64 << 20)
         mallopt(mmap_threshold, 32 << 20)
@@ -40,6 +41,7 @@ for command in (
     bundles.verify,
     bundles.decompress,
     bundles.inspect,
+    store.store,
     talking.generate,
     talking.chat,
     talking.serve,
@@ -50,4 +52,6 @@ for command in (
 ):
     main.add_command(command)
     add_guidance(command)
+for command in store.store.commands.values():
+    add_guidance(command, "store ")
 add_guidance(main)

@@ -4,7 +4,6 @@ import dataclasses
 import logging
 import math
 import posixpath
-import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,7 +25,9 @@ PATH = click.Path(path_type=Path, readable=False)  # A bad path is bad input, no
 revision_option = click.option("--revision", help="The branch, tag or commit of a Hub id.")
 force_option = click.option("--force", is_flag=True, help="Replace an earlier output.")
 moved_base_option = click.option(
-    "--base", metavar="BASE", help="Where a delta's base is, if it has moved."
+    "--base",
+    metavar="BASE",
+    help="Where to look first for a delta's base: a model, a bundle or a folder of bundles.",
 )
 
 
@@ -39,9 +40,8 @@ def _fetch(bundle: str, revision: str | None, paths: Collection[str] = ()) -> "L
     return location
 
 
-def _stem(location: "Location") -> str:
-    """A bundle's name without the ending that `compress` gave it."""
-    return re.sub(rf"\.({'|'.join(PURPOSES)})$", "", location.name)
+def _left_out(report: Report) -> str:
+    return f" ({note})" if (note := show.left_out_of_gates(report)) else ""
 
 
 def _check_percent(context: click.Context, option: click.Parameter, value: float | None) -> Any:
@@ -64,7 +64,8 @@ def _check_percent(context: click.Context, option: click.Parameter, value: float
 @click.option(
     "--base",
     metavar="BASE",
-    help="Store only the difference from this folder, bundle or Hub id. Implies --for archive.",
+    help="Store only the difference from this model, bundle or Hub id, or from the best in this "
+    "folder of bundles. Implies --for archive. If MODEL is a delta, its base is sought here too.",
 )
 @click.option("--only", type=click.Choice(["mlp"]), help="Encode only MLP and expert matrices.")
 @click.option("--config", type=PATH, metavar="FILE", help="A TOML preset. Options override it.")
@@ -83,32 +84,26 @@ def compress(
 ) -> Report:
     """Compress MODEL into a bundle, and check it.
 
-    MODEL is a folder, a .safetensors file, a Hub id, or a bundle to convert to another kind.
+    MODEL is a folder, a file of weights, a Hub id, or a bundle to convert to another kind.
     """
-    from unweight.bundle import checkpoint, compress, hub, link, presets, reader, reports
+    from unweight.bundle import compress, hub, presets, reader, reports, sources
 
-    if base is not None:
-        if settings["purpose"] not in (None, "archive"):
-            raise click.UsageError(f"--base makes an archive, and not --for {settings['purpose']}")
-        settings["purpose"] = "archive"
     preset = presets.read_preset(config) if config else presets.Preset()
+    makes_delta = base is not None and settings["purpose"] in (None, "archive")
+    if makes_delta:
+        settings["purpose"] = "archive"
     preset = dataclasses.replace(preset, **{k: v for k, v in settings.items() if v is not None})
+    if base is not None and not makes_delta and not sources.is_delta(model, revision):
+        raise click.UsageError(f"--base makes an archive, and not --for {preset.purpose}")
     location = hub.locate(model, revision)
-    bundle = None
-    if checkpoint.is_bundle(location.path):
-        bundle = reader.Bundle(location.path, preset.threads)
-    output = output or Path(f"{_stem(location) if bundle else location.name}.{preset.purpose}")
-    source = (
-        reader.BundledCheckpoint.of(bundle, location)
-        if bundle
-        else checkpoint.open_checkpoint(location, output)
-    )
-    against = None
-    if base is not None:
-        against = reader.open_base(hub.locate(base, select=link.base_files), dependents=(output,))
+    output = output or Path(f"{sources.name_of(location)}.{preset.purpose}")
+    source = sources.open_source(location, output, base, preset.threads)
     with progress_bars() as progress:
-        if bundle:
-            bundle.check_base(progress)
+        against = None
+        if base is not None and makes_delta:
+            against = sources.open_new_base(base, source, output, progress)
+        if isinstance(source, reader.BundledCheckpoint):
+            source.bundle.check_base(progress)
         written = compress.compress(source, output, preset, force, progress, against)
     return reports.summarize(written)
 
@@ -147,32 +142,37 @@ def verify(
     Alone, it is checked against the SHA-256 digests that it stores. With MODEL, every byte is
     also compared. --revision applies to MODEL if that is a Hub id, and otherwise to BUNDLE.
     """
-    from unweight.bundle import checkpoint, hub, reader, reports, verify
+    from unweight.bundle import checkpoint, hub, reader, reports, search, verify
 
     if logits and model is None:
         raise click.UsageError("--logits needs MODEL")
     model_is_remote = model is not None and hub.is_hub_id(model)
-    opened = reader.Bundle(_fetch(bundle, None if model_is_remote else revision).path, base=base)
-    report = reports.summarize(opened)
-    report.update(compared_with=model, min_reduction=min_reduction, max_size=max_size)
+    folder = _fetch(bundle, None if model_is_remote else revision).path
+    opened = reader.Bundle(folder, base=search.Rules(base, is_strict=True))
     source = None
     if model is not None:
         location = hub.locate(model, revision if model_is_remote else None)
         source = checkpoint.open_checkpoint(location, opened.folder)
     with progress_bars() as progress:
         if source:
-            report["not_stored"] = verify.compare(opened, source, progress)
+            not_stored = verify.compare(opened, source, progress)
         else:
             verify.check_digests(opened, progress)
+    report = reports.summarize(opened)
+    report.update(compared_with=model, min_reduction=min_reduction, max_size=max_size)
+    if source:
+        report["not_stored"] = not_stored
     if min_reduction is not None and report["reduction_percent"] < min_reduction:
         reduction = math.floor(100 * report["reduction_percent"]) / 100
         raise CheckFailed(
-            f"{bundle}: is intact, but {reduction:.2f}% smaller is short of {min_reduction:g}%",
+            f"{bundle}: is intact, but {reduction:.2f}% smaller is short of {min_reduction:g}%"
+            + _left_out(report),
             report,
         )
     if max_size is not None and report["bundle_bytes"] > max_size:
         raise CheckFailed(
-            f"{bundle}: is intact, but {report['bundle_bytes']:,} bytes is over {max_size:,}",
+            f"{bundle}: is intact, but {report['bundle_bytes']:,} bytes is over {max_size:,}"
+            + _left_out(report),
             report,
         )
     if logits and source:
@@ -217,12 +217,12 @@ def decompress(
     force: bool,
 ) -> Report:
     """Restore BUNDLE's source files, byte for byte."""
-    from unweight.bundle import decompress, reader, reports
+    from unweight.bundle import decompress, reader, reports, sources
 
     paths = set(map(posixpath.normpath, files))
     location = _fetch(bundle, revision, paths)
     opened = reader.Bundle(location.path, base=base, files=paths, salvage=salvage)
-    output = output or Path(f"{_stem(location)}.restored")
+    output = output or Path(f"{sources.name_of(location)}.restored")
     with progress_bars() as progress:
         lost = decompress.decompress(opened, output, force, progress)
     report = reports.summarize(opened)

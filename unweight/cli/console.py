@@ -116,7 +116,7 @@ def progress_bars() -> Iterator["Progress"]:
     from rich.console import Console
 
     bars = progress.Progress(
-        progress.TextColumn("{task.description:<11}"),
+        progress.TextColumn("{task.description:<11}", markup=False),
         progress.BarColumn(),
         progress.DownloadColumn(),
         progress.TransferSpeedColumn(),
@@ -126,7 +126,9 @@ def progress_bars() -> Iterator["Progress"]:
     )
 
     def start(label: str, total_bytes: int) -> "Advance":
-        return functools.partial(bars.advance, bars.add_task(label, total=total_bytes))
+        for task in bars.tasks:
+            bars.update(task.id, visible=not task.finished)  # A store's work has many stages.
+        return functools.partial(bars.advance, bars.add_task(plain(label), total=total_bytes))
 
     with bars:
         yield start

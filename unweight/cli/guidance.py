@@ -18,6 +18,17 @@ _EXAMPLES = {
         "unweight decompress smol -o my-model",
     ],
     "inspect": ["See how much a model would shrink", "unweight inspect my-model"],
+    "store": [
+        "Keep a model and two checkpoints in the folder models",
+        "unweight store add models my-model run/checkpoint-500 run/checkpoint-1000",
+    ],
+    "store add": [
+        "Add a fine-tune under a name of its own",
+        "unweight store add models run/final --name my-model-v2",
+    ],
+    "store list": ["See what each entry costs", "unweight store list models"],
+    "store verify": ["Check a copy before relying on it", "unweight store verify backup/models"],
+    "store remove": ["Drop an old checkpoint", "unweight store remove models checkpoint-500"],
     "generate": ["Ask one question", _GENERATE],
     "chat": [
         "Talk with a model that keeps its answers short",
@@ -41,7 +52,7 @@ _EXAMPLES = {
         "unweight compile --arch sm_90a -o kernels",
     ],
 }
-_LOCATIONS = ("bundle", "model", "path", "base")
+_LOCATIONS = ("bundle", "model", "path", "base", "models")
 
 
 class _Location(click.types.StringParamType):
@@ -53,8 +64,8 @@ class _Location(click.types.StringParamType):
         return [CompletionItem(incomplete, type="file")]
 
 
-def add_guidance(command: click.Command) -> None:
-    purpose, *lines = _EXAMPLES[str(command.name)]
+def add_guidance(command: click.Command, prefix: str = "") -> None:
+    purpose, *lines = _EXAMPLES[f"{prefix}{command.name}"]
     # Click leaves a paragraph that starts with \b unwrapped.
     command.epilog = "\n  ".join([f"Example. {purpose}:\n\n\b", *lines])
     for parameter in command.params:

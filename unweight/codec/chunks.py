@@ -19,7 +19,10 @@ class Encoding(Protocol):
 ENCODINGS: dict[str, Encoding] = {"raw": raw, "huffman": huffman, "palette": palette, "ans": ans}
 # These decode only with the same range of a base. A `same` chunk stores nothing.
 BASE_ENCODINGS = ("delta", "same")
-FORMAT_ENCODINGS = {1: ("raw", "huffman", "palette"), 2: (*ENCODINGS, *BASE_ENCODINGS)}
+FORMAT_ENCODINGS = {
+    1: ("raw", "huffman", "palette"),
+    **dict.fromkeys((2, 3), (*ENCODINGS, *BASE_ENCODINGS)),
+}
 
 # A delta under this share of the Huffman chunk is taken without trying ANS alone.
 _CLEAR_DELTA_SHARE = 0.8

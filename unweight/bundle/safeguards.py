@@ -1,0 +1,148 @@
+"""What keeps a delta from being lost: it never needs its own source, and its base is kept."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+
+from unweight.bundle.base import Base
+from unweight.bundle.checkpoint import Checkpoint, is_bundle
+from unweight.bundle.hub import Location
+from unweight.bundle.link import Link, Span
+from unweight.bundle.output import holds
+from unweight.bundle.reader import Bundle, BundledCheckpoint, chain_of, open_candidate
+from unweight.bundle.search import MAX_CHAIN_DELTAS, Rules
+from unweight.bundle.shelf import Entry, Shelf
+from unweight.errors import UnweightError
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_dev, status.st_ino
+    return None
+
+
+def without_source(base: Base, source: Checkpoint) -> Base:
+    """A plain base less the source's own files, which it has if it is the folder of a whole run."""
+    if isinstance(base.model, BundledCheckpoint):
+        return base
+    own = set(map(_identity, source.paths))
+    files = [file for file in base.model.files if _identity(file.path) not in own]
+    return Base(dataclasses.replace(base.model, files=files))
+
+
+def needed_source(bases: Iterable[Base], source: Checkpoint, delta: Path) -> Path | None:
+    """A file that `bases` have been read from, and that would go if the source were deleted."""
+    own, root = set(map(_identity, source.paths)), source.location.path
+    for base in bases:
+        if isinstance(base.model, BundledCheckpoint):
+            (manifest,) = base.model.paths
+            if _identity(manifest) in own or (holds(root, manifest) and not holds(root, delta)):
+                return manifest.parent
+        elif shared := [n for n in sorted(base.used) if _identity(base.files[n].path) in own]:
+            return base.files[shared[0]].path
+    return None
+
+
+def _recorded_links(folders: Iterable[Path]) -> Iterator[Link]:
+    """The links of those bundles, and of each that their recorded paths lead to."""
+    pending, seen = [Path(os.path.realpath(folder)) for folder in folders], set()
+    while pending:
+        if (folder := pending.pop()) not in seen and is_bundle(folder):
+            seen.add(folder)
+            with suppress(UnweightError):
+                if link := Bundle(folder, salvage=True).link:
+                    pending += link.recorded_paths
+                    yield link
+
+
+def _chain_paths(model: Checkpoint | Bundle) -> Iterator[Path]:
+    """Wherever a link of its chain is or may be, whether or not this command reads it."""
+    if isinstance(model, BundledCheckpoint):
+        model = model.bundle
+    if isinstance(model, Checkpoint):
+        yield from model.paths
+        return
+    with closing(Bundle(model.folder, salvage=True)) as as_recorded:
+        bases = [found.base.model for found in (*model.bases(), *as_recorded.bases())]
+    folders = [model.folder, *(base.location.path for base in bases)]
+    yield from folders
+    yield from (path for base in bases for path in base.paths)
+    yield from (path for link in _recorded_links(folders) for path in link.recorded_paths)
+    yield from model.search.given_paths() if model.search else ()
+
+
+def check_chains_kept(target: Path, models: Iterable[Checkpoint | Bundle]) -> None:
+    """Refuse an output that would replace a link of a chain that the command names."""
+    for model in models if os.path.exists(target) else ():
+        for path in _chain_paths(model):
+            if os.path.exists(path) and holds(target, path):
+                raise UnweightError(
+                    f"{target}: is or holds the input, {path}; choose another output"
+                )
+
+
+def check_dependents_served(target: Path, staged: Path) -> None:
+    """Refuse to replace the base of a bundle beside `target`, unless `staged` serves it too."""
+    final = Path(os.path.realpath(target))
+    if not final.is_dir() or not any(final.iterdir()):
+        return
+    shelf = Shelf(final.parent)
+    old = Entry.read(final) if is_bundle(final) else None
+    for link in _recorded_links(entry.path for entry in shelf.entries.values() if entry.base):
+        if link.path == final:
+            continue
+        if recorded := [path for path in link.recorded_paths if holds(final, path)]:
+            inside = Path(os.path.relpath(recorded[0], final))
+            new = staged if is_bundle(staged) else staged / inside
+            is_lost = _verdict(link, recorded[0], link.sample) is not False
+            is_lost = is_lost and not _serves(link, new)
+            is_lost = is_lost and _verdict(link, recorded[0], link.spans) is not False
+        elif old and old.may_serve(link):
+            is_lost = _is_lost_without(link, final, staged)
+        else:
+            continue
+        if is_lost:
+            raise UnweightError(
+                f"{target}: is a base of {link.folder}, which the new content would not restore; "
+                "choose another output"
+            )
+
+
+def _is_lost_without(link: Link, old: Path, staged: Path) -> bool:
+    """Whether a delta would miss a bundle beside it, to which its record does not point."""
+    if (verdict := _verdict(link, old, link.sample)) is False:
+        return False
+    if is_bundle(staged) and _serves(link, staged):
+        return False
+    with closing(Bundle(link.folder, salvage=True)) as delta:
+        found, is_served = delta.bases(), delta.is_served
+    is_served_without = is_served and all(base.path != old for base in found)
+    # A plain folder may be an original, which is to be deleted now that `old` holds it.
+    if is_served_without and (verdict is None or is_bundle(found[0].path)):
+        return False
+    return _verdict(link, old, link.spans) is not False
+
+
+def _verdict(link: Link, path: Path, spans: list[Span]) -> bool | None:
+    """Whether the model or bundle at `path` gives those spans. None if it cannot be read."""
+    try:
+        with closing(_open(path, link)) as base:
+            return not link.differs_from(base, spans)
+    except UnweightError:
+        return None
+
+
+def _serves(link: Link, path: Path) -> bool:
+    """Whether `path` gives all that a delta needs, with no help from that delta."""
+    with suppress(UnweightError), closing(_open(path, link)) as base:
+        if not link.differs_from(base, link.sample) and not link.differs_from(base, link.spans):
+            below = [below.model.location.path for below in chain_of(base.model)]
+            return len(below) < MAX_CHAIN_DELTAS and not any(holds(link.path, p) for p in below)
+    return False
+
+
+def _open(path: Path, link: Link) -> Base:
+    return open_candidate(Location(path, path.name), link.files, Rules()).base

@@ -1,0 +1,62 @@
+"""The reports of the `store` commands, as text for people."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import click
+
+from unweight.cli.console import Report, plain
+from unweight.cli.show import not_stored, say, size_text, table
+
+
+def _sizes(entry: Report) -> list[str]:
+    source, stored = entry["source_bytes"], entry["stored_bytes"]
+    return [size_text(source), size_text(stored), f"{stored / source:.1%}" if source else ""]
+
+
+def _written(entry: Report) -> str:
+    source, stored, share = _sizes(entry)
+    base = f"against {entry['base']}" if entry["base"] else "with no base"
+    return f"{entry['name']}: {source} -> {stored} ({share}), {base}"
+
+
+def added(report: Report) -> None:
+    verbs = {"added": "Added", "unchanged": "Already holds", "repaired": "Repaired"}
+    for entry in report["entries"]:
+        say(f"{verbs[entry['outcome']]} {_written(entry)}")
+        not_stored(entry)
+
+
+def listed(report: Report) -> None:
+    children: defaultdict[str, list[Report]] = defaultdict(list)
+    for entry in report["entries"]:
+        children[entry["base"]].append(entry)
+    shown = set()
+
+    def rows(entries: list[Report], indent: str) -> Iterator[list[str]]:
+        for entry in entries:
+            if entry["name"] not in shown:
+                shown.add(entry["name"])
+                yield [indent + plain(entry["name"]), plain(entry["base"] or "-"), *_sizes(entry)]
+                yield from rows(children[entry["name"]], indent + "  ")
+
+    roots_first = sorted(report["entries"], key=lambda entry: entry["depth"])
+    total = ["Total", "", *_sizes(report)]
+    table(("Entry", "Base", "Original", "Stored", "Share"), [*rows(roots_first, ""), total])
+    lost([entry for entry in report["entries"] if entry["error"]])
+
+
+def lost(entries: list[Report]) -> None:
+    for entry in entries:
+        click.echo(plain(f"Cannot restore {entry['name']}: {entry['error']}"), err=True)
+
+
+def verified(report: Report) -> None:
+    count = len(report["entries"])
+    say(f"Verified {report['store']}: {count} {'entry' if count == 1 else 'entries'}, all intact")
+
+
+def removed(report: Report) -> None:
+    for entry in report["rewritten"]:
+        say(f"Rewrote {_written(entry)}")
+    say(f"Removed {', '.join(report['removed'])}")

@@ -1,0 +1,128 @@
+"""The `store` commands. None of them needs torch."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from unweight.cli import show_store
+from unweight.cli.bundles import PATH
+from unweight.cli.console import CheckFailed, Report, progress_bars, reporting
+from unweight.errors import UnweightError
+
+if TYPE_CHECKING:
+    from unweight.bundle.progress import Advance, Progress
+    from unweight.bundle.store import Store
+
+store_argument = click.argument("folder", metavar="STORE", type=PATH)
+
+
+@click.group()
+def store() -> None:
+    """Keep many models in one folder, each stored against its best base."""
+
+
+def _entry(opened: "Store", name: str) -> Report:
+    entry = opened.shelf.entries[name]
+    return {
+        "name": name,
+        "base": opened.lineage.parent(name),
+        "depth": opened.lineage.depth(name),
+        "source_bytes": entry.source_bytes,
+        "stored_bytes": sum(p.lstat().st_size for p in entry.path.rglob("*") if p.is_file()),
+        "error": opened.lineage.fault(name),
+    }
+
+
+def _named(progress: "Progress", name: str) -> "Progress":
+    return lambda label, total_bytes: progress(f"{label} {name}", total_bytes)
+
+
+@store.command()
+@store_argument
+@click.argument("models", metavar="MODEL...", nargs=-1, required=True)
+@click.option("--name", help="What to call the entry.  [default: the name of MODEL]")
+@reporting(show_store.added)
+def add(folder: Path, models: tuple[str, ...], name: str | None) -> Report:
+    """Add each MODEL to STORE, which is made if need be, and check it.
+
+    MODEL is a folder, a file of weights, a Hub id or a bundle.
+    """
+    from unweight.bundle import hub, sources, store
+
+    if name is not None and len(models) > 1:
+        raise click.UsageError("--name needs a single MODEL")
+    locations = [hub.locate(model) for model in models]
+    entries: list[Report] = []
+    report = {"store": str(folder), "entries": entries}
+    with store.writing(folder, create=True) as opened, progress_bars() as progress:
+        for location in locations:
+            called = sources.name_of(location) if name is None else name
+            try:
+                source = sources.open_source(location, folder / called, folder)
+                outcome = opened.add(source, called, _named(progress, called))
+            except UnweightError as error:
+                done = ", ".join(entry["name"] for entry in entries)
+                raise CheckFailed(f"{error}" + f" (stored: {done})" * bool(done), report) from None
+            entries.append(
+                _entry(opened, called) | {"outcome": outcome, "not_stored": source.omitted}
+            )
+    return report
+
+
+@store.command("list")
+@store_argument
+@reporting(show_store.listed)
+def list_entries(folder: Path) -> Report:
+    """Show the entries of STORE as a tree, with their sizes."""
+    from unweight.bundle import store
+
+    opened = store.reading(folder)
+    entries = [_entry(opened, name) for name in sorted(opened.shelf.entries)]
+    totals = {key: sum(e[key] for e in entries) for key in ("source_bytes", "stored_bytes")}
+    return {"store": str(folder), "entries": entries, **totals}
+
+
+@store.command()
+@store_argument
+@reporting(show_store.verified)
+def verify(folder: Path) -> Report:
+    """Check that each entry can be restored from STORE alone."""
+    from unweight.bundle import store
+
+    opened = store.reading(folder)
+    entries: list[Report] = []
+    with progress_bars() as progress:
+        stored = opened.shelf.entries
+        advance = progress("Verifying", sum(entry.source_bytes for entry in stored.values()))
+
+        def one_bar(label: str, total_bytes: int) -> "Advance":
+            return advance
+
+        for name in sorted(stored):
+            try:
+                opened.check(stored[name], one_bar)
+                entries.append({"name": name, "error": None})
+            except UnweightError as error:
+                entries.append({"name": name, "error": str(error)})
+    report = {"store": str(folder), "entries": entries}
+    if lost := [entry for entry in entries if entry["error"]]:
+        show_store.lost(lost)
+        raise CheckFailed(
+            f"{folder}: {len(lost)} of {len(entries)} entries cannot be restored", report
+        )
+    return report
+
+
+@store.command()
+@store_argument
+@click.argument("names", metavar="NAME...", nargs=-1, required=True)
+@reporting(show_store.removed)
+def remove(folder: Path, names: tuple[str, ...]) -> Report:
+    """Remove entries from STORE, once those that need them have been written again."""
+    from unweight.bundle import store
+
+    leaving = list(dict.fromkeys(name.rstrip("/") for name in names))
+    with store.writing(folder) as opened, progress_bars() as progress:
+        rewritten = [_entry(opened, name) for name in opened.remove(leaving, progress)]
+    return {"store": str(folder), "removed": leaving, "rewritten": rewritten}
