@@ -2,16 +2,15 @@
 
 from torch import nn
 
+from unweight.torch.loading.parameters import tables_of
 from unweight.torch.weight.parameter import packed_of
 
 
 class Footprint:
-    """The method. It holds only the model's tables: a cycle would delay freeing the weights."""
+    """A model's own `get_memory_footprint`."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._contents = nn.Module()
-        for table in ("_modules", "_parameters", "_buffers"):
-            vars(self._contents)[table] = vars(model)[table]
+        self._contents = tables_of(model)
 
     def __call__(self, return_buffers: bool = True) -> int:
         tensors = [

@@ -4,6 +4,7 @@ No other module names anything private in torch, but for the tables of an `nn.Mo
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,14 +30,20 @@ EXTENSION_FILE: str = torch._C.__file__
 builtin_gelu = torch._C._nn.gelu
 builtin_linear = torch._C._nn.linear
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
+is_alias_of: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of
 is_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
+without_modes: Callable[[], Any] = _disable_current_modes
 to_dlpack = torch._C._to_dlpack
 without_modes: Callable[[], Any] = _disable_current_modes
 
 # The one operator that sees both sides of an assignment to `.data`.
 BEFORE_SET_DATA: Any = torch.ops.aten._has_compatible_shallow_copy_type.default
 
+# The attributes by which tracers and memory trackers tell storages apart.
+STORAGE_IDENTITY = ("_cdata", "_weak_ref")
+
 _library = torch.library.Library("aten", "IMPL")
+_collectives = torch.library.Library("c10d", "IMPL")
 
 
 class PassiveMode(TorchDispatchMode):
@@ -96,12 +103,29 @@ def forward_hooks(module: nn.Module) -> tuple[Callable[..., Any], ...]:
 
 
 def intercept_set_data(handler: Callable[[Tensor, Tensor], bool]) -> None:
-    """Autograd answers that operator by itself, before any subclass can see it."""
+    """Have `handler` see each assignment to `.data`, which autograd hides from subclasses."""
     for key in ("AutogradCPU", "AutogradCUDA"):
         _library.impl(BEFORE_SET_DATA, handler, key)
 
 
+def intercept_nested_lists(kind: type[Tensor], handler: Callable[[Any, Any, Any], Any]) -> None:
+    """Send `scatter` and `gather` to `handler` if a tensor of that class is in their lists.
+
+    The dispatcher does not look inside a list of lists, and these two take the memory in theirs.
+    """
+
+    def kernel(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(leaf, kind) for leaf in tree_leaves(args)):
+            return handler(operator, args, kwargs)
+        return operator.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args, **kwargs)
+
+    for name in ("scatter_", "gather_") if torch.distributed.is_available() else ():
+        operator = getattr(torch.ops.c10d, name).default
+        _collectives.impl(operator, partial(kernel, operator), "BackendSelect", with_keyset=True)
+
+
 def is_composite(operator: Any) -> bool:
+    """Whether torch defines `operator` by other operators."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd
     return bool(operator.has_kernel_for_dispatch_key(key))
 
@@ -112,6 +136,7 @@ def forbid_memory_access(tensor: Tensor) -> None:
 
 
 def borrow_storage(wrapper: Tensor, dense: Tensor) -> None:
+    """Give a tensor subclass that has no memory that of `dense`, unseen by autograd."""
     is_inference = wrapper.is_inference()
     same_version = torch.autograd.grad_mode._unsafe_preserve_version_counter(
         () if is_inference else (wrapper,)

@@ -54,7 +54,7 @@ class PackedWeight:
 
     @cached_property
     def device_type(self) -> str:
-        """That of where it lies, which may not be its format's."""
+        """The type of the device where it lies, which may not be its format's."""
         return self.device.type
 
     @property

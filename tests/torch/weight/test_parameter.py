@@ -46,7 +46,7 @@ def test_it_is_a_frozen_parameter_that_describes_itself_for_free(pair, no_decodi
     assert (weight.shape, weight.dtype, weight.device.type) == ((70, 200), torch.bfloat16, "cpu")
     assert weight.T[3:].shape == (197, 70) and weight.new_zeros(2).dtype == torch.bfloat16
     assert "palette" in repr(weight) and "palette" in repr(layer)
-    for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), layer.half().bfloat16()):
+    for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), layer.float().bfloat16()):
         assert twin.packed.nbytes == layer.packed.nbytes
 
 
@@ -298,3 +298,25 @@ def test_devices_that_cannot_run_it(pair, monkeypatch):
         unweight.torch.weight.parameter.moved(layer.weight, torch.device("mps"))
     assert layer.to("meta")(X.to("meta")).shape == (3, 70)
     assert layer.to_empty(device="cpu").weight.shape == (70, 200)
+
+
+CAUSES = {
+    "it was written to": lambda layer: layer.float().weight.data.add_(1),
+    "it was made trainable": lambda layer: layer.requires_grad_(),
+    "its memory was asked for": lambda layer: layer.weight.data_ptr(),
+    "it was cast to float8_e5m2": lambda layer: layer.to(torch.float8_e5m2).bfloat16(),
+    "it was resized": lambda layer: layer.weight.t_(),
+    "it was given dense data": lambda layer: setattr(layer.weight, "data", OTHER),
+    "it was given a dense parameter": lambda layer: setattr(layer, "weight", nn.Parameter(OTHER)),
+    "its layer is parametrized": parametrizations.weight_norm,
+    "or was decompressed": lambda layer: unweight.decompress_model(layer.requires_grad_()),
+}
+
+
+@pytest.mark.parametrize("cause", CAUSES)
+def test_explain_says_what_turned_it_dense(pair, cause):
+    layer = pair[1]
+    CAUSES[cause](layer)
+    assert cause in repr(unweight.explain(layer))
+    getattr(layer, "packed", None)  # As a call does, this makes a dense weight a plain parameter.
+    assert cause in repr(unweight.explain(layer))

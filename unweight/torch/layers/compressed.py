@@ -8,11 +8,18 @@ from torch import Tensor, nn
 
 from unweight.torch.layers.class_swap import Swapped
 from unweight.torch.packed import PackedWeight
-from unweight.torch.weight.parameter import CompressedParameter, moved, pack_like, packed_of
+from unweight.torch.weight.parameter import (
+    WHY_DENSE,
+    CompressedParameter,
+    pack_like,
+    packed_of,
+    rounded,
+)
+from unweight.torch.weight.store import Store
 
 
 class CompressedLayer(Swapped):
-    """Its weights are ordinary entries among its parameters, and any of them may turn dense."""
+    """A module with compressed weights among its parameters. Any of them may turn dense."""
 
     def compressed_parameters(self) -> dict[str, CompressedParameter]:
         parameters: dict[str, Any] = self._parameters
@@ -26,7 +33,7 @@ class CompressedLayer(Swapped):
         try:
             packed: PackedWeight | None = weight.store.runnable()
             if packed is None or (torch.is_grad_enabled() and weight.requires_grad):
-                weight.make_dense("it is to be trained")
+                weight.make_dense("it was made trainable")
                 return None
         except AttributeError:
             if type(weight) is CompressedParameter:
@@ -35,26 +42,26 @@ class CompressedLayer(Swapped):
         return packed
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Behind `.to()` and `.float()`. A new type changes only what the weights decode to."""
-        kept = {}
-        for name, weight in self.compressed_parameters().items():
-            target = fn(torch.empty(0, dtype=weight.dtype, device=weight.device))
-            if target.is_meta or not target.is_floating_point():
+        """Does to each weight what `fn` does to a sample. It is behind `.to()` and `.float()`."""
+        weights = self.compressed_parameters()
+        for weight in weights.values():
+            target = fn(torch.empty(1, dtype=weight.dtype, device=weight.device))
+            if target.is_meta:
                 weight.data = fn(weight.detach())
-                continue
-            if (target.dtype, target.device) != (weight.dtype, weight.device):
-                store = moved(weight, target.device)
-                assert store.packed
-                weight.become(CompressedParameter.of(store.packed, store.name, target.dtype))
-            kept[name] = weight
-        self._parameters.update(dict.fromkeys(kept))
-        try:
-            return super()._apply(fn, recurse)  # type: ignore[no-untyped-call, no-any-return]
-        finally:
-            self._parameters.update(kept)  # type: ignore[arg-type]
+            elif (target.dtype, target.device) != (weight.dtype, weight.device):
+                weight.convert(target.dtype, target.device)
+            elif target.is_cpu and target.is_shared():  # type: ignore[no-untyped-call]
+                weight.share_memory_()
+        # Torch gets a twin without those weights, as other threads may be running this layer.
+        others = {name: p for name, p in self._parameters.items() if name not in weights}
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _parameters=others)
+        super(CompressedLayer, twin)._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self._parameters.update(others)
+        return self
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A parameter is kept as it is, so that ties hold. A plain tensor is compressed."""
+        """Compresses a plain tensor that replaces a weight. A parameter is kept, so ties hold."""
         old = vars(self).get("_parameters", {}).get(name)
         if (packed := packed_of(old)) and isinstance(value, Tensor):
             if not isinstance(value, nn.Parameter):
@@ -62,16 +69,27 @@ class CompressedLayer(Swapped):
                     raise ValueError(
                         f"these {value.dtype} weights would be rounded; convert them to BF16"
                     )
-                value = CompressedParameter.of(new, old.store.name, old.dtype)
+                value = CompressedParameter.of(rounded(new, old.dtype), old.store.name, old.dtype)
             elif not packed_of(value) and not value.is_meta:
                 old.store.report("it was given a dense parameter")
+                vars(value).setdefault(WHY_DENSE, old.store.why_dense)
         super().__setattr__(name, value)
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        for name, weight in () if keep_vars else self.compressed_parameters().items():
+            entry = destination[prefix + name]
+            weight.store.entries[id(entry)] = entry
+
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        """State dicts that were taken earlier keep the old values. Other aliases get the new."""
         for name, weight in self.compressed_parameters().items():
-            if prefix + name in state_dict and (packed := weight.packed):
-                # A state dict that was taken earlier keeps the old values.
-                weight.become(CompressedParameter.of(packed, weight.store.name, weight.dtype))
+            if prefix + name in state_dict:
+                store = weight.store
+                old = Store(store.values, store.dtype, store.name)
+                for entry in store.entries.values():
+                    entry.store = old
+                store.entries.clear()
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def swap_out(self) -> None:

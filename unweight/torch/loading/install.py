@@ -16,7 +16,7 @@ from unweight.torch.loading import planning
 from unweight.torch.loading.packing import Shard, pack, prepare
 from unweight.torch.loading.parameters import ModelParameter, parameters_of
 from unweight.torch.packed import PackedWeight
-from unweight.torch.weight.parameter import CompressedParameter, packed_of
+from unweight.torch.weight.parameter import WHY_DENSE, CompressedParameter, packed_of
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class Installer:
             yield job.parameter, pack(job.tensor(), job.device, resident, parts, job.shard)
 
     def install(self, results: Iterable[tuple[ModelParameter, PackedWeight]]) -> None:
-        """Put them in place. Each dense weight is freed before the next is packed."""
+        """Put what `pack` gives in the model. Each dense weight is freed before the next."""
         for parameter, packed in results:
             parameter.install(packed, self._exact)
 
@@ -81,6 +81,7 @@ def uninstall(model: nn.Module) -> None:
         if isinstance(parameter, CompressedParameter):
             parameter.make_dense(None)
             parameter.requires_grad_()
+        vars(parameter).pop(WHY_DENSE, None)
     for module in model.modules():
         if isinstance(module, CompressedLayer):
             module.swap_out()

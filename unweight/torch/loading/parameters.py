@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from unweight.codec import palette
 from unweight.codec.layout import Layout
@@ -13,7 +14,7 @@ from unweight.torch.layers.experts import STACK_NAMES, Experts, has_experts_inte
 from unweight.torch.layers.linear import Linear
 from unweight.torch.packed import PackedWeight
 from unweight.torch.weight.lazy import LazyTensor
-from unweight.torch.weight.parameter import compress, packed_of
+from unweight.torch.weight.parameter import compress, packed_of, why_turned_dense
 
 # Rows are padded to 64 weights, so a narrow matrix grows. Up to this much is not worth a special
 # case in a small model.
@@ -67,9 +68,12 @@ class ModelParameter(NamedTuple):
         return next(filter(None, (_obstacle(owner, weight) for owner in self.owners)), None)
 
     def why_dense(self) -> str:
-        was_compressed = isinstance(self.owners[0].module, Linear | Embedding | Experts)
-        history = "it was trained or written to" if was_compressed else "it was never compressed"
-        return self.obstacle() or history
+        """What turned it dense, or else what keeps it so."""
+        if isinstance(self.owners[0].module, Linear | Embedding | Experts):
+            history = "it was replaced, or copied from one that had turned dense"
+        else:
+            history = "it was never compressed, or was decompressed"
+        return why_turned_dense(self.tensor()) or self.obstacle() or history
 
     def install(self, packed: PackedWeight, exact: bool) -> None:
         parameter = compress(self.tensor(), packed, self.name)
@@ -99,13 +103,26 @@ def parameters_of(model: nn.Module) -> list[ModelParameter]:
     return [ModelParameter(shared) for shared in owners.values()]
 
 
+def tables_of(model: nn.Module) -> nn.Module:
+    """A bare module that shares the children, parameters and buffers of `model`.
+
+    An attribute of `model` can hold it without a cycle, which would delay freeing the weights.
+    """
+    tables = nn.Module()
+    for name in ("_modules", "_parameters", "_buffers"):
+        vars(tables)[name] = vars(model)[name]
+    return tables
+
+
 def compressible_parameters(model: nn.Module) -> list[ModelParameter]:
-    """Those that are dense and need not be."""
+    """The parameters that are dense and need not be."""
     return [p for p in parameters_of(model) if not packed_of(p.tensor()) and not p.obstacle()]
 
 
 def _obstacle(owner: Owner, weight: Tensor) -> str | None:
     _, module, name, is_adapter = owner
+    if isinstance(module, parametrize.ParametrizationList) or parametrize.is_parametrized(module):
+        return "its layer is parametrized"
     is_stack = has_experts_interface(module) and name in STACK_NAMES
     is_matrix = isinstance(module, nn.Linear | nn.Embedding) and name == "weight"
     if not (is_stack or is_matrix) or name not in module._parameters:

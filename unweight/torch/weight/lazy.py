@@ -1,14 +1,17 @@
 """Tensors that know their shape, type and device, and make their values only when they are used."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from unweight.torch import internals
 from unweight.torch.internals import tree_leaves, tree_map_only
+from unweight.torch.weight import memory
+from unweight.torch.weight.store import Store
 
 Handler = Callable[..., Any]
 _handlers: dict[Any, Handler] = {}
@@ -25,7 +28,9 @@ def implements(*operators: Any) -> Callable[[Handler], Handler]:
 
 
 class LazyTensor(Tensor):
-    """An operator that has no handler is run by torch on the dense values."""
+    """A tensor with no memory of its own. Torch runs unhandled operators on its dense values."""
+
+    _is_param = False  # torch's mark, which makes `isinstance(weight, nn.Parameter)` true.
 
     __torch_function__ = internals.disabled_torch_function
 
@@ -57,6 +62,10 @@ class LazyTensor(Tensor):
         """Whether it is a compiler's symbol for a tensor, and has no values."""
         return False
 
+    def packed_store(self) -> Store | None:
+        """The store of the weight that this is, or is a view of, while that is compressed."""
+        return None
+
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -78,13 +87,13 @@ class LazyTensor(Tensor):
                 torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs
             )
         if torch.Tag.inplace_view in func.tags:
-            raise RuntimeError(f"{func} cannot reshape an alias of a compressed weight in place")
-        written = [(t.make_writable(), t) for t in _written(func, args, kwargs)]
-        args, kwargs = tree_map_only(LazyTensor, lambda t: t.read(), (args, kwargs))
-        result = func(*args, **kwargs)
-        if written and isinstance(result, Tensor):
-            return next((t for dense, t in written if result.is_set_to(dense)), result)
-        return result
+            if isinstance(args[0], LazyTensor):
+                raise RuntimeError(
+                    f"{func} cannot reshape an alias of a compressed weight in place"
+                )
+            if func.overloadpacket is torch.ops.aten.set_:  # It takes over the source's memory.
+                return func(args[0], args[1].make_writable(), *args[2:], **kwargs)
+        return _run_dense(func, args, kwargs)
 
     @property
     def data(self) -> Tensor:
@@ -100,15 +109,50 @@ class LazyTensor(Tensor):
     # Writers of files and other libraries' kernels ask for memory in these ways.
 
     def data_ptr(self) -> int:
-        return 0 if self.is_traced() or internals.is_being_traced() else self._export().data_ptr()
+        if self.is_traced() or internals.is_being_traced():
+            return 0
+        if store := self.packed_store():
+            caller = memory.calling_package()
+            if self._is_param and caller in memory.COMPARING_PACKAGES:
+                return memory.Address(store)  # type: ignore[return-value]
+            if self._is_param or caller not in memory.SAVING_PACKAGES:
+                memory.expose(store)
+        return self.hold().data_ptr()
+
+    const_data_ptr = data_ptr
 
     def untyped_storage(self) -> Any:
         if self.is_traced() or internals.is_being_traced():
             return super().untyped_storage()
-        return self._export().untyped_storage()
+        store = self.packed_store()
+        return self._storage_of(store, is_typed=False) if store else self.hold().untyped_storage()
 
-    def _export(self) -> Tensor:
-        return self.hold()
+    def storage(self) -> Any:
+        store = self.packed_store()
+        return self._storage_of(store, is_typed=True) if store else self.hold().storage()  # type: ignore[no-untyped-call]
+
+    def _typed_storage(self) -> Any:
+        if store := self.packed_store():
+            memory.expose(store)
+        return super()._typed_storage()  # type: ignore[no-untyped-call]
+
+    def _storage_of(self, store: Store, is_typed: bool) -> memory.CompressedStorage:
+        """A parameter's counts the compressed bytes. An alias's counts what would be saved."""
+        dense_bytes = math.prod(store.values.shape) * store.dtype.itemsize
+        nbytes = store.values.nbytes if self._is_param else dense_bytes
+        return memory.CompressedStorage(store, nbytes, super().untyped_storage(), is_typed)
+
+    def is_shared(self) -> bool:
+        store = self.packed_store()
+        return store.is_shared or self.is_cuda if store else self.hold().is_shared()  # type: ignore[no-untyped-call]
+
+    def share_memory_(self) -> Self:
+        if store := self.packed_store():
+            store.move_to_shared_memory()
+            store.is_shared = self.is_cpu
+        else:
+            self.hold().share_memory_()  # type: ignore[no-untyped-call]
+        return self
 
     def __dlpack__(self, **options: Any) -> Any:
         return self.make_writable().__dlpack__(**options)
@@ -124,6 +168,9 @@ class LazyTensor(Tensor):
     def __format__(self, spec: str) -> str:
         return format(self.read(), spec) if self.ndim == 0 else object.__format__(self, spec)
 
+    def __copy__(self) -> Tensor:
+        return nn.Parameter(self, self.requires_grad) if self._is_param else self.alias()
+
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.read().clone()
 
@@ -133,6 +180,32 @@ class LazyTensor(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         kind = type(self).__name__
         return f"{kind}(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+
+def _run_dense(func: Any, args: Any, kwargs: Any) -> Any:
+    """Has torch run an operator on the dense values of its lazy arguments."""
+    written = [(t.make_writable(), t) for t in _written(func, args, kwargs)]
+    decoded: list[tuple[Tensor, LazyTensor]] = []
+
+    def read(lazy: LazyTensor) -> Tensor:
+        dense = lazy.read()
+        if lazy.packed_store() and not lazy.is_traced():
+            decoded.append((dense, lazy))
+        return dense
+
+    def keep_lazy(output: Tensor) -> Tensor:
+        """Some operators return a view and do not say so, and a write to it would be lost."""
+        for dense, lazy in decoded:
+            if output.dtype is dense.dtype and internals.is_alias_of(output, dense):
+                layout = output.shape, output.stride(), output.storage_offset()
+                return _views(lazy, lambda base: base.as_strided(*layout))  # type: ignore[no-any-return]  # noqa: B023
+        return output
+
+    args, kwargs = tree_map_only(LazyTensor, read, (args, kwargs))
+    result = func(*args, **kwargs)
+    if written and isinstance(result, Tensor):
+        return next((t for dense, t in written if result.is_set_to(dense)), result)
+    return tree_map_only(Tensor, keep_lazy, result) if decoded else result
 
 
 def _written(func: Any, args: Any, kwargs: Any) -> list[LazyTensor]:
@@ -173,11 +246,15 @@ class View(LazyTensor):
     def hold(self) -> Tensor:
         return self._take(self._source.hold())
 
+    def packed_store(self) -> Store | None:
+        return self._source.packed_store()
+
 
 def _views(base: LazyTensor, take: Callable[[Tensor], Any]) -> Any:
+    """The lazy view, or list of them, that `take` makes of `base`."""
     with torch.inference_mode(base.is_inference()), torch.no_grad():
-        memory = torch.empty(1 << 40, dtype=base.dtype, device="meta")
-        layouts = take(memory.as_strided(base.shape, base.stride(), base.storage_offset()))
+        blank = torch.empty(1 << 40, dtype=base.dtype, device="meta")
+        layouts = take(blank.as_strided(base.shape, base.stride(), base.storage_offset()))
         source = base.alias()  # It stays with these values if `base.data` is assigned.
         if isinstance(layouts, Tensor):
             return View.of(source, take, layouts)
@@ -191,10 +268,11 @@ def _piece(take: Callable[[Tensor], Sequence[Tensor]], number: int, base: Tensor
 
 @implements(internals.BEFORE_SET_DATA)
 def _before_set_data(target: Tensor, source: Tensor) -> bool:
-    """`plain.data = lazy` takes the lazy tensor's storage, so that must then be real."""
+    """Gives `source` real memory before `plain.data = source` takes its storage."""
     if isinstance(source, LazyTensor) and not isinstance(target, LazyTensor):
         internals.borrow_storage(source, source.make_writable())
     return bool(internals.BEFORE_SET_DATA.decompose(target, source))
 
 
 internals.intercept_set_data(_before_set_data)
+internals.intercept_nested_lists(LazyTensor, _run_dense)

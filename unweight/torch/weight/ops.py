@@ -169,7 +169,7 @@ def _save_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """Decodes again, so that a training step holds no dense weights between its two passes."""
+    """The gradients of the input and the bias. It decodes again, so no dense weight is saved."""
     (weight,), (for_x, for_weight, for_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
     assert not for_weight, "a weight that is trained is dense, and takes torch's own path"
     grad_x = grad @ weight.to(grad.dtype) if for_x else None

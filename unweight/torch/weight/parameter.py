@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -16,7 +17,8 @@ from unweight.torch.weight.store import Store, lock
 
 aten = torch.ops.aten
 
-_OWN_ATTRIBUTES = ("store", "source", "_source", "_take", "_held", "_is_param")
+WHY_DENSE = "_unweight_why_dense"  # The attribute that says why a plain parameter turned dense.
+_OWN_ATTRIBUTES = ("store", "source", "_source", "_take", "_held", "_is_param", WHY_DENSE)
 
 
 class CompressedParameter(LazyTensor):
@@ -28,23 +30,23 @@ class CompressedParameter(LazyTensor):
     """
 
     store: Store
-    _is_param = False  # torch's mark, which makes `isinstance(weight, nn.Parameter)` true.
 
     @staticmethod
     def __new__(cls: Any, data: Tensor, requires_grad: bool = False) -> Any:
-        """Offloading libraries make a new parameter by calling the old one's class."""
+        """A plain parameter, for offloading libraries that call the class of the old one."""
         return nn.Parameter(data, requires_grad)
 
     @classmethod
     def of(
         cls, packed: PackedWeight, name: str = "weight", dtype: torch.dtype = torch.bfloat16
     ) -> "CompressedParameter":
+        """A parameter with these values, which `dtype` must hold exactly."""
         with torch.inference_mode(False):
             return _parameter(Store(packed, dtype, name))
 
     @property
     def packed(self) -> PackedWeight | None:
-        """None once it is dense."""
+        """Its compressed bytes, or None once it is dense."""
         return self.store.packed
 
     def alias(self) -> "CompressedParameter":
@@ -54,22 +56,14 @@ class CompressedParameter(LazyTensor):
         return self.store.read()
 
     def make_writable(self) -> Tensor:
-        return self.store.make_dense("it is written to")
+        return self.store.make_dense("it was written to")
 
     def hold(self) -> Tensor:
         self._held = self.store.hold()
         return self._held
 
-    def _export(self) -> Tensor:
-        # A kernel that is handed the parameter itself may write to it, and will want it again.
-        return self.store.make_dense("its memory is asked for") if self._is_param else self.hold()
-
-    def untyped_storage(self) -> Any:
-        """The parameter itself gives its compressed bytes, for callers to count or identify."""
-        if self._is_param and self.packed and not self.is_traced():
-            # A new object, or a tracer would take the parameter for a view of its payload.
-            return self.packed.payloads[0].untyped_storage()[:]
-        return super().untyped_storage()
+    def packed_store(self) -> Store | None:
+        return self.store if self.store.packed else None
 
     def is_traced(self) -> bool:
         values = self.store.values
@@ -83,7 +77,24 @@ class CompressedParameter(LazyTensor):
             new = nn.Parameter(other.detach(), False) if self._is_param else other.detach()
             Tensor.requires_grad_(new, self.requires_grad)
             vars(new).update(_flags(self))
+            if not packed_of(new) and self.store.why_dense:
+                vars(new)[WHY_DENSE] = self.store.why_dense
             internals.swap(self, new)
+
+    def convert(self, dtype: torch.dtype, device: torch.device) -> None:
+        """Cast and move it in place. A cast turns it dense if it would be smaller so."""
+        store = self.store
+        if dtype.is_floating_point and dtype.itemsize >= torch.bfloat16.itemsize:
+            packed = moved(self, device).packed
+            assert packed
+            if dtype is not store.dtype:
+                packed = rounded(packed, dtype)
+            if dtype is store.dtype or packed.nbytes <= self.numel() * dtype.itemsize:
+                self.become(CompressedParameter.of(packed, store.name, dtype))
+                return
+        dense = self.read().to(device, dtype)
+        store.report(f"it was cast to {str(dtype).removeprefix('torch.')}")
+        self.become(dense)
 
     def make_dense(self, reason: str | None) -> None:
         """Turn it dense, and log why unless `reason` is None."""
@@ -105,7 +116,7 @@ class CompressedParameter(LazyTensor):
 
     def requires_grad_(self, mode: bool = True) -> Tensor:
         if mode and self._is_param and not self.is_traced():
-            self.make_dense("it is to be trained")
+            self.make_dense("it was made trainable")
         return Tensor.requires_grad_(self, mode)
 
     def _set_data(self, value: Tensor) -> None:
@@ -114,9 +125,6 @@ class CompressedParameter(LazyTensor):
         if self._is_param and self.packed and not packed_of(value):
             self.store.report(None if value.is_meta else "it was given dense data")
         self.become(value)
-
-    def share_memory_(self) -> Tensor:
-        return self  # Its bytes never change, so a copy in another process is as good.
 
     def __getattr__(self, name: str) -> Tensor:
         """The inner tensors, as a compiler asks for them."""
@@ -163,8 +171,10 @@ class CompressedParameter(LazyTensor):
 
 
 def _reshaping(name: str) -> Callable[..., Tensor]:
+    """The in-place method of that name, for which the weight first turns dense."""
+
     def reshape(self: CompressedParameter, *args: Any, **kwargs: Any) -> Tensor:
-        self.make_dense("it is resized")
+        self.make_dense("it was resized")
         result: Tensor = getattr(Tensor, name)(self, *args, **kwargs)
         return result
 
@@ -188,6 +198,14 @@ def _parameter(store: Store, requires_grad: bool = False) -> CompressedParameter
     return parameter
 
 
+def _reduce_for_process(weight: CompressedParameter) -> Any:
+    """How multiprocessing pickles a weight. A state dict's entry stays compressed too."""
+    return weight.__reduce_ex__(None) if weight._is_param else (_alias, (weight.store,))
+
+
+ForkingPickler.register(CompressedParameter, _reduce_for_process)
+
+
 def _flags(tensor: Tensor) -> dict[str, Any]:
     """What other libraries have noted on a parameter."""
     return {name: value for name, value in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
@@ -203,6 +221,13 @@ def compress(dense: Tensor, packed: PackedWeight, name: str) -> CompressedParame
 def packed_of(tensor: Any) -> PackedWeight | None:
     """The bytes of a compressed parameter as they lie, or None for anything else."""
     return tensor.packed if isinstance(tensor, CompressedParameter) else None
+
+
+def why_turned_dense(tensor: Tensor) -> str | None:
+    """Why a parameter that was compressed is dense now, if that is known."""
+    if isinstance(tensor, CompressedParameter):
+        return tensor.store.why_dense
+    return vars(tensor).get(WHY_DENSE)
 
 
 def moved(weight: CompressedParameter, device: torch.device, non_blocking: bool = False) -> Store:
@@ -230,12 +255,21 @@ def narrowed(values: Tensor) -> Tensor | None:
 def pack_like(old: PackedWeight, values: Tensor) -> PackedWeight | None:
     """`values` in the resident form of `old` and on its device, unless that would round them."""
     new = packed_of(values)
-    if new and values.dtype is not torch.float16 and new.parts == old.parts:
+    if new and new.parts == old.parts:
         return backends.place(new, old.device, old.resident)
     if (narrow := narrowed(values)) is None:
         return None
     dense = narrow.read() if isinstance(narrow, LazyTensor) else narrow
     return backends.place(backends.cpu.pack(dense.cpu(), old.parts), old.device, old.resident)
+
+
+def rounded(packed: PackedWeight, dtype: torch.dtype) -> PackedWeight:
+    """`packed` with its values rounded to `dtype`, which has 16 bits or more."""
+    if dtype is not torch.float16:
+        return packed
+    # FP16 only drops low bits of tiny values and makes huge ones infinite, so BF16 holds these.
+    dense = backends.decode(packed).to(dtype).to(torch.bfloat16)
+    return backends.pack(dense, packed.resident, packed.parts)
 
 
 def _has_bytes(weight: Any) -> bool:
@@ -254,7 +288,7 @@ def _to_copy(weight: Any, dtype: Any = None, device: Any = None, **options: Any)
 
 @implements(aten.copy_.default)
 def _copy(weight: Any, values: Tensor, non_blocking: bool = False) -> Any:
-    """Replacing all the values, as loading a state dict does, keeps them compressed."""
+    """Compresses values that replace all of a weight's, as those of a state dict do."""
     if not _has_bytes(weight) or weight.requires_grad or values.shape != weight.shape:
         return NotImplemented
     packed = pack_like(weight.packed, values.to(weight.dtype))

@@ -3,27 +3,38 @@
 import logging
 import threading
 import weakref
+from dataclasses import replace
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from unweight.torch import backends
-from unweight.torch.packed import PackedWeight
+from unweight.codec.layout import padded
+from unweight.errors import UnweightError
+from unweight.torch import backends, internals
+from unweight.torch.packed import PackedWeight, from_fields
 from unweight.torch.weight import ops
 
 logger = logging.getLogger(__name__)
 
 lock = threading.RLock()  # Held while a weight turns dense.
 
+_PAYLOAD_ALIGNMENT_BYTES = 64
+
 
 class Store:
-    """It holds a `PackedWeight` until the first write, and dense memory from then on."""
+    """A weight's values: a `PackedWeight` until the first write, and dense memory from then on."""
+
+    why_dense: str | None = None
+    is_shared = False  # Whether `share_memory_` has promised that other processes see any change.
 
     def __init__(self, values: PackedWeight | Tensor, dtype: torch.dtype, name: str) -> None:
         self.values = values
-        self.dtype = dtype  # That of the dense values, which are BF16 ones converted.
+        self.dtype = dtype  # That of the dense values. It holds the packed BF16 ones exactly.
         self.name = name  # For messages.
+        # The aliases that are entries of state dicts, by their ids.
+        self.entries: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._held: weakref.ref[Tensor] | None = None
 
     @property
@@ -40,11 +51,15 @@ class Store:
             packed = self.values = backends.place(packed, packed.device, packed.resident)
         return packed
 
+    def decoded(self) -> Tensor | None:
+        """The dense values if they are in memory: for good, or because someone holds them."""
+        values, held = self.values, self._held
+        return values if isinstance(values, Tensor) else held and held()
+
     def read(self) -> Tensor:
-        values, held = self.values, self._held() if self._held else None
-        if isinstance(values, Tensor):
-            return values
-        return ops.decode(values).to(self.dtype) if held is None else held
+        """The dense values, which the caller must not change."""
+        values, dense = self.values, self.decoded()
+        return ops.decode(values).to(self.dtype) if dense is None else dense  # type: ignore[arg-type]
 
     def hold(self) -> Tensor:
         """Like `read`, and later reads share the result for as long as the caller keeps it."""
@@ -54,28 +69,74 @@ class Store:
         return dense
 
     def replace(self, packed: PackedWeight) -> None:
+        """Write new values, which stay compressed."""
+        self._refuse_if_shared()
         self.values, self._held = packed, None
 
     def make_dense(self, reason: str | None) -> Tensor:
-        """Turn it dense for good, and log why unless `reason` is None."""
+        """Turn it dense for good. `reason` is logged, and is None if the user asked for this."""
         with lock:
             if isinstance(self.values, Tensor):
                 return self.values
-            dense = self.values = self.hold()
-        self.report(reason)
+            if reason:
+                self._refuse_if_shared()
+            with internals.without_modes():  # A tracer's mode would leave it a tensor with no values.
+                dense = self.values = self.hold()
+            self.report(reason)
         return dense
 
     def report(self, reason: str | None) -> None:
+        """Note why the weight is turning dense, and log it unless `reason` is None."""
+        self.why_dense = reason
         if reason:
             logger.warning(f"{self.name}: is dense from now on, as {reason}")
 
+    def _refuse_if_shared(self) -> None:
+        if self.is_shared:
+            raise UnweightError(
+                f"{self.name}: is compressed and shared, so other processes would miss a change; "
+                "call unweight.decompress_model before share_memory"
+            )
+
+    def move_to_shared_memory(self) -> None:
+        """Let other processes map the values. All payloads share one file descriptor."""
+        with lock:
+            values = self.values
+            if isinstance(values, Tensor):
+                values.share_memory_()  # type: ignore[no-untyped-call]
+            elif not values.payloads[0].is_shared():  # type: ignore[no-untyped-call]
+                self.values = _in_shared_memory(values)
+
     def __deepcopy__(self, memo: Any) -> "Store":
-        return Store(self.packed or self.read().clone(), self.dtype, self.name)
+        twin = Store(self.packed or self.read().clone(), self.dtype, self.name)
+        twin.why_dense = self.why_dense
+        return twin
 
     def __reduce__(self) -> Any:
         # The machine that loads it may have no GPU to decode a GPU's format.
-        packed = self.packed
-        if packed is None:
-            return Store, (self.values, self.dtype, self.name)
-        format = backends.format_for(packed.device, packed.resident)
-        return Store, (backends.repack(packed, format).to(packed.device), self.dtype, self.name)
+        values = self.values
+        if isinstance(values, PackedWeight):
+            format = backends.format_for(values.device, values.resident)
+            values = backends.repack(values, format).to(values.device)
+        return Store, (values, self.dtype, self.name), {"why_dense": self.why_dense}
+
+
+def _in_shared_memory(weight: PackedWeight) -> PackedWeight:
+    """A copy. To move the payloads themselves would free memory that native objects point to."""
+    weight.check()
+    sizes = [padded(payload.nbytes, _PAYLOAD_ALIGNMENT_BYTES) for payload in weight.payloads]
+    with torch.inference_mode(False):
+        block = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu").share_memory_()  # type: ignore[no-untyped-call]
+        places = zip(block.split(sizes), weight.payloads, strict=True)
+        return replace(weight, payloads=tuple(to[: len(old)].copy_(old) for to, old in places))
+
+
+def _reduce_for_process(store: Store) -> Any:
+    """How multiprocessing pickles a store. Its tensors must outlive the pickling."""
+    store.move_to_shared_memory()
+    state = {"why_dense": store.why_dense, "is_shared": store.is_shared}
+    return Store, (store.values, store.dtype, store.name), state
+
+
+ForkingPickler.register(Store, _reduce_for_process)
+ForkingPickler.register(PackedWeight, lambda weight: (from_fields, ops.fields_of(weight)))

@@ -89,3 +89,23 @@ def test_adapters_are_not_compressed():
     )
     trainable = model.get_nb_trainable_parameters()
     assert unweight.compress_model(model).get_nb_trainable_parameters() == trainable
+
+
+def dense_rows(model):
+    """What `explain` says of each dense matrix."""
+    return {row.name: row.why_dense for row in unweight.explain(model)._rows if row.why_dense}
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_merge_turns_dense_only_what_had_an_adapter(tied, tmp_path):
+    base = unweight.compress_model(
+        tiny_model("llama", num_hidden_layers=1, tie_word_embeddings=tied)
+    )
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    merged = peft.get_peft_model(base, config).merge_and_unload()
+    merged.save_pretrained(tmp_path)
+    assert merged.config.tie_word_embeddings == tied
+    assert dense_rows(merged) == {
+        "model.layers.*.self_attn.q_proj.weight": "it was written to",
+        "norms and biases": "not matrices",
+    }
