@@ -1,9 +1,14 @@
 import copy
 import pickle
+from functools import partial
 
+import accelerate
+import peft
 import pytest
 import torch
 import transformers
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune
 
 import unweight
 from unweight.bundle.reader import Bundle
@@ -133,6 +138,94 @@ def test_more_routes_than_one_chunk():
     x, weights = normal(1500, 64).float(), normal(1500, 3)
     actual = unweight.compress_model(copy.deepcopy(dense))(x, chosen, weights)
     torch.testing.assert_close(actual, expected_of_experts(dense, x, chosen, weights).float())
+
+
+class Doubled(nn.Module):
+    def forward(self, weight):
+        return 2 * weight
+
+
+def doubled(module, *names):
+    for name in names:
+        parametrize.register_parametrization(module, name, Doubled())
+    return module
+
+
+def doubled_for_good(module):
+    return parametrize.remove_parametrizations(doubled(module, "down_proj"), "down_proj")
+
+
+def doubled_and_compressed_again(module):
+    is_compressed = isinstance(module, Experts)
+    doubled(unweight.decompress_model(module), "down_proj")
+    if is_compressed:
+        unweight.compress_model(module, exact=True)
+    return parametrize.remove_parametrizations(module, "down_proj")
+
+
+def with_lora(module):
+    torch.manual_seed(0)
+    names = ["0.gate_up_proj", "0.down_proj"]
+    config = peft.LoraConfig(target_modules=[], target_parameters=names, init_lora_weights=False)
+    return peft.get_peft_model(nn.Sequential(module), config).base_model.model
+
+
+def with_others(module):
+    weights = {"down_proj": -module.down_proj}
+    return lambda *inputs: torch.func.functional_call(module, weights, inputs)
+
+
+def with_hook(module):
+    module.register_forward_pre_hook(lambda _, inputs: (2 * inputs[0], *inputs[1:]))
+    return module
+
+
+WRAPPERS = {
+    "parametrized": lambda m: doubled(m, "down_proj"),
+    "all parametrized": lambda m: doubled(m, "down_proj", "gate_up_proj", "down_proj"),
+    "parametrized and moved": lambda m: copy.deepcopy(doubled(m, "down_proj").to("cpu")),
+    "parametrized and restored": lambda m: unweight.decompress_model(doubled(m, "down_proj")),
+    "parametrized for good": doubled_for_good,
+    "parametrized first": doubled_and_compressed_again,
+    "weight norm": lambda m: parametrizations.weight_norm(m, "gate_up_proj"),
+    "pruned": lambda m: prune.l1_unstructured(m, "gate_up_proj", 0.5),
+    "pruned for good": lambda m: prune.remove(
+        prune.l1_unstructured(m, "down_proj", 9), "down_proj"
+    ),
+    "LoRA": lambda m: with_lora(m)[0],
+    "functional_call": with_others,
+    "hooked": with_hook,
+    "checkpoint": lambda m: partial(torch.utils.checkpoint.checkpoint, m, use_reentrant=False),
+    "offloaded": lambda m: accelerate.cpu_offload(m, torch.device("cpu")),
+    "grad": lambda m: torch.func.grad(lambda *inputs: m(*inputs).square().sum()),
+    "jvp": lambda m: lambda x, *rest: torch.func.jvp(lambda x: m(x, *rest), (x,), (x,))[1],
+    "vmap": lambda m: lambda x, *rest: torch.vmap(lambda x: m(x, *rest))(x[None]),
+    "autocast": lambda m: torch.autocast("cpu", torch.bfloat16)(m.forward),
+    "traced": lambda m: lambda *inputs: torch.jit.trace(m, inputs)(*inputs),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+@pytest.mark.parametrize("exact", [False, True])
+def test_wrappers(wrap, exact):
+    dense, chosen = dense_experts(6, 64, 32).requires_grad_(False), ROUTINGS["some empty"]
+    ours = unweight.compress_model(copy.deepcopy(dense), exact=exact)
+    inputs = normal(len(chosen), 64), chosen, normal(*chosen.shape)
+    ours(*inputs)
+    actual, expected = (wrap(module)(*inputs).detach() for module in (ours, dense))
+    assert (actual - expected).norm() <= (0 if exact else 0.02) * expected.norm()
+
+
+def test_lora_trains_on_experts_that_stay_compressed():
+    dense, chosen, grads = dense_experts(6, 64, 32), ROUTINGS["some empty"], []
+    ours = unweight.compress_model(copy.deepcopy(dense))
+    for model in map(with_lora, (ours, dense)):
+        model[0](normal(len(chosen), 64), chosen, normal(*chosen.shape)).square().sum().backward()
+        grads.append([p.grad for p in model.parameters() if p.requires_grad])
+    assert len(grads[0]) == 4 and ours.fusable()
+    for actual, expected in zip(*grads, strict=True):
+        assert_same_bits(actual, expected)
 
 
 def test_gradients_and_state_dicts():

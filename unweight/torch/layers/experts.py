@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from unweight.torch import backends
 from unweight.torch.guard.calls import call_obstacle
 from unweight.torch.guard.plain import stand_in
-from unweight.torch.internals import is_watched
+from unweight.torch.internals import is_transformed, is_watched
 from unweight.torch.layers.compressed import CompressedLayer
 from unweight.torch.layers.fused_experts import recognition_of
 from unweight.torch.packed import PackedWeight
@@ -69,18 +69,23 @@ class Experts(CompressedLayer):
     def _run_decoded(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         stacks = {name: packed for name in STACK_NAMES if (packed := self.runnable(name))}
         wanted = None
-        if stacks and recognition_of(self).reads_only_routed:
+        # A stack that is pruned or parametrized leaves the table, and changes on every call.
+        is_wrapped = sum(name in self._parameters for name in STACK_NAMES) < 2
+        if stacks and not is_wrapped and recognition_of(self).reads_only_routed:
             # A route to no expert, as to another rank's, adds nothing.
             inside = chosen.clamp(0, next(iter(stacks.values())).shape[0] - 1)
             chosen, weights = inside, weights.masked_fill(inside != chosen, 0)
             # To ask a GPU which experts it wants would be to wait for it.
-            wanted = chosen.unique().tolist() if chosen.is_cpu and not is_watched(chosen) else None
+            if chosen.is_cpu and not is_watched(chosen) and not is_transformed():
+                wanted = chosen.unique().tolist()
         dense = {
             name: backends.backend_of(packed).decode(packed, wanted).to(getattr(self, name).dtype)
             if wanted is not None
             else getattr(self, name).clone()
             for name, packed in stacks.items()
         }
+        # The plain class lacks the properties that compute these.
+        dense |= {name: getattr(self, name) for name in getattr(self, "parametrizations", ())}
         layer = stand_in(self, **dense)
         output: Tensor = type(layer).forward(layer, x, chosen, weights)
         return output
