@@ -22,7 +22,7 @@ from unweight.torch.weight.parameter import packed_of
 
 from mock_hub import COMMIT
 from samples import read_folder
-from tensors import save_llama, word_tokenizer
+from tensors import assert_same_bits, save_llama, word_tokenizer
 
 IDS = torch.tensor([[1, 50, 7, 15, 3]])
 TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
@@ -100,6 +100,47 @@ def test_an_adapter_that_names_a_bundle(enabled, kind):
     ours, theirs = (kind.from_pretrained(f"for-{folder}") for folder in enabled)
     assert_near(ours, theirs)
     assert not torch.allclose(ours(IDS)[0], unweight.from_pretrained("bundle")(IDS)[0], atol=0.06)
+
+
+def with_peft(name):
+    return peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("bundle"), name)
+
+
+def swapped_in(name):
+    config = peft.LoraConfig(r=4, task_type="CAUSAL_LM")
+    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained("bundle"), config).eval()
+    peft.utils.hotswap.hotswap_adapter(model, name, "default")
+    return model
+
+
+def with_transformers(name):
+    model = AutoModelForCausalLM.from_pretrained("bundle")
+    model.load_adapter(name)
+    return model
+
+
+ADAPTER_LOADERS = [
+    peft.AutoPeftModelForCausalLM.from_pretrained,
+    AutoModelForCausalLM.from_pretrained,  # Its base is a plain folder.
+    with_peft,
+    swapped_in,
+    with_transformers,
+]
+
+
+@pytest.mark.parametrize("place", ["", "org/"], ids=["folder", "hub"])
+@torch.no_grad()
+def test_the_bundle_of_an_adapter(enabled, cli, mock_hub, place):
+    config = peft.LoraConfig(r=4, init_lora_weights=False, task_type="CAUSAL_LM")
+    base = AutoModelForCausalLM.from_pretrained("source")
+    without = base(IDS).logits
+    peft.get_peft_model(base, config).save_pretrained("adapter")
+    cli("compress", "adapter", "-o", "packed")
+    mock_hub.repos["org/packed"] = read_folder(Path("packed"))
+    for load in ADAPTER_LOADERS:
+        logits = load(f"{place}packed")(IDS).logits
+        assert_same_bits(logits, load("adapter")(IDS).logits)
+        assert not torch.allclose(logits, without, atol=0.06)
 
 
 @pytest.mark.parametrize("has_dense_module", [False, True])

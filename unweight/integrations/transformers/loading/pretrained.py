@@ -120,7 +120,7 @@ def _load_base(
 
 
 def _state_dict(source: Source, config: Any) -> dict[str, Tensor]:
-    """From the files that transformers would read for this config."""
+    """The state dict in the files that transformers would read for this config."""
     named = getattr(config, "transformers_weights", None)
     tensors = source.tensors([named] if named else [])
     for extra in getattr(type(config), "extra_files", ()):
@@ -145,16 +145,20 @@ def _base_of(adapter: Source) -> str:
     return base
 
 
+def read_adapter(source: Source) -> dict[str, Tensor]:
+    """The dense weights of the PEFT adapter in `source`."""
+    if ADAPTER_WEIGHTS not in source.names:
+        raise UnweightError(
+            f"{source.folder}: has no {ADAPTER_WEIGHTS}; convert the adapter to safetensors"
+        )
+    return {key: tensor() for key, tensor in source.tensors([ADAPTER_WEIGHTS]).items()}
+
+
 def _load_adapter(model: Any, source: Source, name: str) -> None:
     if not find_spec("peft"):
         raise UnweightError(f"{source.folder}: holds an adapter, which needs peft; install it")
-    if ADAPTER_WEIGHTS not in source.names:
-        raise UnweightError(
-            f"{source.folder}: has {ADAPTER_CONFIG} and no {ADAPTER_WEIGHTS}; convert the adapter "
-            "to safetensors"
-        )
     import peft
 
-    weights = {key: tensor() for key, tensor in source.tensors([ADAPTER_WEIGHTS]).items()}
+    weights = read_adapter(source)
     config = peft.PeftConfig.from_pretrained(str(source.folder))
     model.load_adapter(adapter_name=name, peft_config=config, adapter_state_dict=weights)
