@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from unweight import system
 from unweight.errors import UnweightError
 from unweight.sizes import parse_size
 from unweight.torch.internals import tree_map_only
@@ -18,8 +19,9 @@ _STRATEGIES = ("auto", "balanced", "sequential")
 
 
 def one_device(given: Any) -> torch.device:
+    """The device that a user's name or number stands for. It raises if that GPU cannot be used."""
     if given == "auto":
-        given = "cuda" if torch.cuda.is_available() else "cpu"
+        given = "cuda" if system.RUNS_GPUS and torch.cuda.is_available() else "cpu"
     try:
         device = torch.device(
             f"cuda:{given}" if isinstance(given, int) else given or torch.get_default_device()
@@ -28,8 +30,10 @@ def one_device(given: Any) -> torch.device:
         raise UnweightError(
             f"{given!r:.80} is no device; expected cpu, cuda, cuda:N or auto"
         ) from None
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise UnweightError(f"{device}: torch finds no GPU; `unweight doctor` says more")
+    if device.type == "cuda":
+        system.require_gpu_support()
+        if not torch.cuda.is_available():
+            raise UnweightError(f"{device}: torch finds no GPU; `unweight doctor` says more")
     return device
 
 
@@ -48,7 +52,10 @@ def units(model: nn.Module) -> Iterator[tuple[str, nn.Module, list[Tensor]]]:
 
 
 class DeviceMap:
-    """`sizes` has the bytes of the tensors that will be compressed. Others count as they are."""
+    """The device of each part of a model.
+
+    `sizes` has the bytes that tensors will take once compressed. Others count as they are.
+    """
 
     def __init__(
         self, model: nn.Module, device_map: Any, max_memory: Any, sizes: Mapping[Tensor, int]
@@ -111,9 +118,12 @@ def _look_up(devices: Mapping[str, torch.device], path: str) -> torch.device:
 
 
 def _capacities(max_memory: Mapping[Any, Any] | None) -> dict[torch.device, int]:
-    """GPUs in order, and then the CPU, where mapped weights need not all be in memory at once."""
+    """The bytes that each device offers, with the GPUs first.
+
+    The CPU has no limit by default, as mapped weights need not all be in memory at once.
+    """
     if max_memory is None:
-        gpus = range(torch.cuda.device_count())
+        gpus = range(torch.cuda.device_count() if system.RUNS_GPUS else 0)
         max_memory = {i: USABLE_SHARE * torch.cuda.mem_get_info(i)[0] for i in gpus} | {
             "cpu": sys.maxsize
         }

@@ -81,7 +81,7 @@ def _matrices(source: Callable[[], Tensor], dimensions: int) -> list[list[Matrix
 def _stack(
     experts: list[list[Matrix]], shape: torch.Size, parts: int, to_keep: bool
 ) -> PackedWeight:
-    """An expert that can be mapped costs no memory, and is not checked, until it is first used."""
+    """A stack of experts. One that can be mapped is neither read nor checked until it is used."""
     payloads, unchecked = [], dict[int, Callable[[], None]]()
     for number, matrices in enumerate(experts):
         mappable = [m for m in matrices if isinstance(m, StoredMatrix) and m.is_palette]

@@ -14,9 +14,10 @@ from torch import Tensor
 from unweight.bundle import hub, repo_files, roles
 from unweight.bundle.checkpoint import index_shards, is_bundle
 from unweight.bundle.files import InputFile
-from unweight.bundle.limits import MAX_HEADER_BYTES, memory_bytes
+from unweight.bundle.limits import MAX_HEADER_BYTES
 from unweight.bundle.reader import Bundle
 from unweight.errors import UnweightError
+from unweight.system import memory_bytes
 from unweight.torch.loading.tensors import StoredTensor, bundle_tensors, file_tensors
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
@@ -31,6 +32,8 @@ class _BundleFiles:
         for_base = {key: value for key, value in hub_options.items() if key != "revision"}
         self._bundle = Bundle(root, torch.get_num_threads(), base, hub_options=for_base)
         self._files = {file.path: file for file in self._bundle.manifest.files}
+        if not self.other_weights():
+            raise UnweightError(f"{root}: {repo_files.explain_no_weights(list(self._files))}")
 
     def names_in(self, folder: str) -> list[str]:
         return [posixpath.basename(p) for p in self._files if posixpath.dirname(p) == folder]
@@ -76,7 +79,7 @@ class _PlainFiles:
         return file_tensors(InputFile(self._root / path))
 
     def check_loose(self, folder: str) -> None:
-        """There is no checksum to check them against."""
+        """Does nothing, as a plain folder has no checksums."""
 
 
 class Source:
@@ -105,7 +108,7 @@ class Source:
 
     @property
     def names(self) -> list[str]:
-        """Of the files that the original folder had."""
+        """The names of the files that the original folder had."""
         return self._files.names_in(self._subfolder)
 
     def part(self, name: str) -> "Source":
@@ -119,7 +122,7 @@ class Source:
         self._files.check_loose(self._subfolder)
 
     def tensors(self, files: Collection[str] = ()) -> dict[str, StoredTensor]:
-        """Those of the model, or of these files or shard indexes."""
+        """The tensors of the model, or of these files or shard indexes, by name."""
         found: dict[str, StoredTensor] = {}
         shards = [shard for name in files or self._weight_files() for shard in self._shards(name)]
         for name in shards:
@@ -134,7 +137,7 @@ class Source:
         return found
 
     def state_dict(self, tensors: dict[str, StoredTensor]) -> dict[str, Tensor]:
-        """BF16 matrices stay in their files until it is known whether they can stay compressed."""
+        """These tensors as a state dict, with the BF16 matrices still in their files."""
         # A few bytes can stand for megabytes of one value, so the bundle's size is no bound.
         needed = sum(t.size for t in tensors.values() if not t.is_matrix)
         if needed > memory_bytes():
@@ -152,7 +155,7 @@ class Source:
             raise UnweightError(f"{self.folder}: {name} {error}") from None
 
     def _weight_files(self) -> list[str]:
-        """As transformers picks: the single file, or else the indexed shards. Failing both, all."""
+        """The model's files: the single one, or else the index, as in transformers, or else all."""
         names = self.names
         weights = list(filter(roles.is_weights, names))
         infix = f".{self.variant}" if self.variant else ""

@@ -36,7 +36,10 @@ def join_ranks() -> torch.device:
 
 
 class Sharding:
-    """A block that cannot be cut evenly, or whose plan says more than this, stays whole."""
+    """This rank's shard of each weight.
+
+    A block stays whole if it cannot be cut evenly, or if its plan has any other style.
+    """
 
     def __init__(self, model: Any, weights: Sequence[ModelParameter]) -> None:
         self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
@@ -88,7 +91,7 @@ class Sharding:
         return cuts if is_understood and all(w.shape[d] % head == 0 for w, d in cuts) else []
 
     def connect(self, model: nn.Module) -> None:
-        """Once the shards are in place: cut the biases, and add up the results."""
+        """Cut the biases and hook the sums of the ranks, once the shards are in place."""
         for key, shard in self.shards.items():
             path, _, name = key.rpartition(".")
             module: Any = model.get_submodule(path)
@@ -115,7 +118,7 @@ def _parent(path: str) -> str:
 
 
 class _LocalRoutes(NamedTuple):
-    """Routes to other ranks' experts lose their weight, and go to no expert if that is possible."""
+    """A hook that numbers routes for this rank. Others' go to no expert, with no weight."""
 
     shard: Shard
 

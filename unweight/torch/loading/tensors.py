@@ -21,7 +21,7 @@ from unweight.errors import UnweightError
 from unweight.torch.weight.lazy import LazyTensor, implements
 from unweight.torch.weight.parameter import CompressedParameter
 
-_DTYPES = {
+DTYPES = {
     "BF16": torch.bfloat16,
     "BOOL": torch.bool,
     "C64": torch.complex64,
@@ -63,7 +63,7 @@ Matrix = StoredMatrix | FileMatrix
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Calling it reads the dense tensor."""
+    """A tensor that lies in a file. Calling it reads the dense values."""
 
     home: str  # The file or folder, for messages.
     entry: TensorEntry
@@ -76,9 +76,9 @@ class StoredTensor:
 
     @property
     def dtype(self) -> torch.dtype:
-        if self.entry.dtype not in _DTYPES:
+        if self.entry.dtype not in DTYPES:
             raise self._cannot_hold()
-        dtype: torch.dtype = _DTYPES[self.entry.dtype]
+        dtype: torch.dtype = DTYPES[self.entry.dtype]
         return dtype
 
     def _cannot_hold(self) -> UnweightError:
@@ -89,7 +89,7 @@ class StoredTensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """As torch has it, which keeps two 4-bit values in each element."""
+        """Its shape in torch, which keeps two 4-bit values in each element."""
         _, dtype, shape = self.entry
         if (dtype == "F4" and (not shape or shape[-1] % 2)) or max(shape, default=0) >= 1 << 63:
             raise self._cannot_hold()
@@ -216,7 +216,7 @@ class Joined:
 
 
 def _joining(join: Any) -> Callable[..., Any]:
-    """So transformers can merge the experts of a checkpoint without reading them."""
+    """A handler that joins unread tensors, so that experts are merged without being read."""
 
     def handler(tensors: Sequence[Any], dim: int = 0) -> Any:
         if not all(isinstance(tensor, UnreadTensor) for tensor in tensors):
