@@ -130,7 +130,9 @@ ADAPTER_LOADERS = [
 
 @pytest.mark.parametrize("place", ["", "org/"], ids=["folder", "hub"])
 @torch.no_grad()
-def test_the_bundle_of_an_adapter(enabled, cli, mock_hub, place):
+def test_the_bundle_of_an_adapter(enabled, cli, mock_hub, place, monkeypatch):
+    # PEFT looks for a tokenizer through a client that keeps the real Hub's address.
+    monkeypatch.setattr("peft.auto.check_file_exists_on_hf_hub", lambda **_: False)
     config = peft.LoraConfig(r=4, init_lora_weights=False, task_type="CAUSAL_LM")
     base = AutoModelForCausalLM.from_pretrained("source")
     without = base(IDS).logits

@@ -32,7 +32,6 @@ builtin_linear = torch._C._nn.linear
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 is_alias_of: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of
 is_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
-without_modes: Callable[[], Any] = _disable_current_modes
 to_dlpack = torch._C._to_dlpack
 without_modes: Callable[[], Any] = _disable_current_modes
 

@@ -73,6 +73,7 @@ CHOICES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Unsupported layer type")  # PEFT says so of any norm.
 @pytest.mark.parametrize("choose", CHOICES.values(), ids=CHOICES)
 def test_a_choice_of_what_to_train_is_quiet(model, choose, caplog):
     assert not warnings_of(choose(model), caplog)
