@@ -1,5 +1,21 @@
-cmake_minimum_required(VERSION 3.18)
+cmake_minimum_required(VERSION 3.19)
+
+# For Windows the compiler is the clang in the ziglang package, which runs on any system. MSVC lacks
+# the vector extensions, and MinGW's GCC misaligns AVX values on the stack.
+if(CMAKE_HOST_WIN32 OR CMAKE_SYSTEM_NAME STREQUAL "Windows")
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c "import shutil, ziglang; print(shutil.which('zig', path=ziglang.__path__[0]))"
+    OUTPUT_VARIABLE zig OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  file(TO_CMAKE_PATH "${zig}" zig)
+  set(CMAKE_CXX_COMPILER "${zig}" c++ -target x86_64-windows-gnu)
+  set(CMAKE_RC_COMPILER "${zig}") # CMake asks for one, and nothing runs it.
+endif()
+
 project(unweight LANGUAGES CXX)
+
+if(WIN32)
+  set(CMAKE_CXX_CREATE_STATIC_LIBRARY "<CMAKE_COMMAND> -E rm -f <TARGET>" "\"${zig}\" ar qcs <TARGET> <OBJECTS>")
+endif()
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

@@ -1,6 +1,8 @@
 #include "cpu/parallel.h"
 
+#ifndef _WIN32
 #include <pthread.h>
+#endif
 
 #include <chrono>
 #include <condition_variable>
@@ -140,29 +142,28 @@ class TaskQueue {
   Waiter caller_;
 };
 
+// Threads that end soon after their caller. It cannot join them: on Windows it destroys this object
+// under the loader's lock, which a thread needs in order to end. So they share the queue with it.
 class OwnWorkers {
  public:
-  ~OwnWorkers() {
-    queue_.close();
-    for (std::thread& thread : threads_) thread.join();
-  }
+  ~OwnWorkers() { queue_->close(); }
 
   void run(const Job& job, size_t threads) {
     try {
-      while (threads_.size() + 1 < threads) {
-        if (queue_.waiters.size() == threads_.size()) queue_.waiters.emplace_back();
-        threads_.emplace_back(&TaskQueue::serve, &queue_, threads_.size() + 1,
-                              std::ref(queue_.waiters.back()));
+      for (; started_ + 1 < threads; ++started_) {
+        if (queue_->waiters.size() == started_) queue_->waiters.emplace_back();
+        std::thread(&TaskQueue::serve, queue_, started_ + 1, std::ref(queue_->waiters.back()))
+            .detach();
       }
     } catch (const std::system_error&) {
       // The threads that did start take all the tasks.
     }
-    queue_.run(job, threads);
+    queue_->run(job, threads);
   }
 
  private:
-  TaskQueue queue_;
-  std::vector<std::thread> threads_;
+  const std::shared_ptr<TaskQueue> queue_ = std::make_shared<TaskQueue>();
+  size_t started_ = 0;
 };
 
 // OpenMP's threads, held in one parallel region from the first job until they are given back.
@@ -217,11 +218,13 @@ struct Workers {
 thread_local std::unique_ptr<Workers> workers;
 thread_local size_t hot_scopes = 0;
 
+#ifndef _WIN32
 // A forked child has none of its parent's threads, and GNU OpenMP would wait for them for ever.
 [[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] {
   lent_openmp = nullptr;
   static_cast<void>(workers.release());
 });
+#endif
 
 }  // namespace
 

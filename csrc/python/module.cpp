@@ -1,9 +1,12 @@
 // The Python module unweight._native, and its choice of instruction set.
-#include <dlfcn.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+
+#ifndef _WIN32
+#include <dlfcn.h>
 #include <sys/mman.h>
+#endif
 
 #include "cpu/memory_probe.h"
 #include "python/binding.h"
@@ -30,7 +33,10 @@ void use_isa(const std::string& name) {
 
 // Runs the kernels on the OpenMP runtime that a loaded library uses, and returns whether it has
 // one. Without one, they run on threads of their own. The first runtime that is found is kept.
-bool borrow_openmp_of(const std::optional<std::string>& library) {
+bool borrow_openmp_of([[maybe_unused]] const std::optional<std::string>& library) {
+#ifdef _WIN32
+  return false;  // There, torch's runtime lacks the two functions.
+#else
   static OpenMp openmp{};
   void* const handle = library ? dlopen(library->c_str(), RTLD_LAZY | RTLD_NOLOAD) : nullptr;
   // A look-up through a library also searches those that it depends on.
@@ -42,6 +48,7 @@ bool borrow_openmp_of(const std::optional<std::string>& library) {
   }
   borrow_openmp(end ? &openmp : nullptr);
   return end;
+#endif
 }
 
 // Faulting in fresh memory 4 KB at a time costs as much as decoding into it, and weights in small

@@ -1,6 +1,5 @@
 import ctypes
 import os
-import resource
 import subprocess
 import sys
 
@@ -63,6 +62,7 @@ def test_a_failure_keeps_the_old_output_and_leaves_nothing(cli, bundle, tmp_path
 
 
 def test_running_out_of_room(model, tmp_path):
+    resource = pytest.importorskip("resource", reason="Windows has no limit on files' sizes")
     result = subprocess.run(
         [sys.executable, "-m", "unweight", "compress", "model", "-o", "b"],
         cwd=tmp_path,

@@ -10,7 +10,6 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from mutations import lines_run_by, mutants, planted, statement_of
 from transformers.models.llama import modeling_llama as llama
 
 import unweight
@@ -19,6 +18,7 @@ from unweight.integrations.transformers.families import FAMILIES
 from unweight.torch.layers.experts import Experts
 
 from engine_models import IDS, assert_native, assert_near, make, pair, prefill, step
+from mutations import lines_run_by, mutants, planted, statement_of
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
