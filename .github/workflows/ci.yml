@@ -21,3 +21,20 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: scripts/test-native
+  portable:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [windows-latest, macos-14]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 30
+    env:
+      PYTHONSAFEPATH: "1" # The installed package is tested, and not the checkout.
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: python -m pip install "pip>=25.1"
+      - run: python -m pip install ".[serve]" --group test
+      - run: python -m pytest "@tests/portable.txt"
