@@ -85,11 +85,7 @@ struct Work {
 template <class Wait>
 __device__ void request_weights(const PackedMatrix& weights, u32 number, const Stages& ring,
                                 Wait wait) {
-  u32 side_start = 0, side_end = 0;
-  if (Tile::kMaxSideBytes) {
-    side_start = weights.side_starts[number];
-    side_end = weights.side_starts[number + 1];
-  }
+  if (Tile::kMaxSideBytes) ptx::prefetch_to_l1(weights.side_starts + number + 1);
   wait();
   ptx::barrier_expect(ring.filled(), kActivationBytes + kTileBytes);
 #pragma unroll
@@ -101,8 +97,12 @@ __device__ void request_weights(const PackedMatrix& weights, u32 number, const S
                  weights.high_parts + u64{number} * Tile::kHighPartBytes, Tile::kHighPartBytes,
                  ring.filled());
 
-  // A load stalls only its first use, so the copies above start while these two are under way.
-  if (Tile::kMaxSideBytes) ptx::pin(side_start), ptx::pin(side_end);
+  // Loaded before the wait, these would be used before the copies above, and hold them up.
+  u32 side_start = 0, side_end = 0;
+  if (Tile::kMaxSideBytes) {
+    side_start = weights.side_starts[number];
+    side_end = weights.side_starts[number + 1];
+  }
   const u32 side_bytes = (side_end - side_start) * tile::kSideEntryBytes;
   ptx::barrier_arrive_expecting(ring.filled(), side_bytes);
   if (side_bytes) {
