@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from unweight import system
 from unweight.codec.layout import padded
 from unweight.cuda import selection
 from unweight.cuda.background import Job
@@ -57,6 +58,8 @@ def hardware(device: torch.device) -> Hardware:
 
 
 def repack(weight: PackedWeight, resident: str) -> PackedWeight:
+    system.require_gpu_support()
+
     def tiles(payload: Tensor, rows: int) -> Tensor:
         if not rows * weight.columns:
             return payload
