@@ -56,6 +56,20 @@ def test_the_tile_follows_the_tokens_for_each_expert(backend, torch_device, toke
     assert variant in selection.launcher_for(0).device.launched
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("backend", "target"), [("triton", "executor")], indirect=True)
+def test_one_token_reads_little_more_than_its_experts(backend, target, torch_device):
+    """Every load counts, also of activations, and also if a cache would have served it."""
+    dense, chosen = dense_experts(5, 256, 256), torch.tensor([[3, 1]])
+    matrices = [stack[expert] for stack in dense.parameters() for expert in chosen[0]]
+    packed_bytes = sum(backends.cpu.pack(matrix).payloads[0].nbytes for matrix in matrices)
+    run_experts(dense, chosen, torch_device)
+    read_bytes = sum(region.bytes_read for region in target.stand_in.memory.regions)
+    assert packed_bytes <= read_bytes <= 1.1 * packed_bytes
+    launched = selection.launcher_for(0).device.launched
+    assert launched == {"triton_grouped_gated_t16", "triton_grouped_t16"}
+
+
 def test_hard_experts_in_several_chunks(backend, torch_device, monkeypatch):
     monkeypatch.setattr(backends.cuda, "CHUNK_ROUTES", 4)
     run_experts(dense_experts(6, 64, 16), ROUTINGS["some empty"], torch_device, "huffman")

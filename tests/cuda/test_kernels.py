@@ -1,13 +1,14 @@
 import numpy as np
 import pytest
 
+from unweight.cuda.driver import Device
 from unweight.cuda.hopper import Hopper
 from unweight.cuda.memory import Allocation
 from unweight.cuda.schedule import Schedule, schedules
 from unweight.cuda.selfcheck import checks
 from unweight.cuda.selfcheck.trial import Trial, to_bits
 from unweight.cuda.tiles import dense_tiles, offsets
-from unweight.cuda.variants import HOPPER_MATMULS, TRITON_MATMULS, VARIANTS, HopperVariant
+from unweight.cuda.variants import HOPPER_MATMULS, ROUTER, TRITON_MATMULS, VARIANTS, HopperVariant
 
 from samples import EVERY_BF16, gaussian, with_outliers
 
@@ -50,6 +51,12 @@ def test_the_selfcheck_passes(target, backend, variant):
     """It has each matmul wrap its ring over ragged matrices, split and whole, early and not."""
     target.launcher(backend, ())
     assert checks.judge(target.device, backend, variant) == (True, "passed", True)
+
+
+@pytest.mark.parametrize("capability", [80, 89, 120])
+def test_the_router_as_other_cards_compile_it(stand_in, capability):
+    stand_in.capability = capability
+    assert checks.judge(Device(0), "triton", ROUTER).reason == "passed"
 
 
 @MATMULS

@@ -6,13 +6,16 @@ import subprocess
 
 import pytest
 
-from unweight.cuda.build import binaries, compiler, nvrtc
+from unweight.cuda.build import binaries, compiler, nvrtc, triton
 from unweight.cuda.variants import (
     ALL_HOPPER_MATMULS,
     HOPPER_DECODE,
     HOPPER_MATMULS,
     HUFFMAN_DECODER,
+    TRITON_GROUPED_MATMULS,
+    TRITON_MATMULS,
     VARIANTS,
+    CudaHelper,
 )
 from unweight.errors import UnweightError
 
@@ -21,26 +24,35 @@ from ptx.parse import parse
 EVERY_VARIANT = list(dict.fromkeys([*VARIANTS["hopper"], *VARIANTS["triton"]]))
 WEIGHTS_PER_THREAD_AND_STEP = 128 * 64 // 256
 SM_SHARED_BYTES, RESERVED_SHARED_BYTES = 228 << 10, 1 << 10
+# The most shared memory that a block can have: on an A100, an RTX 40 and an RTX 50.
+OTHER_CARDS = {"sm_80": 163 << 10, "sm_89": 99 << 10, "sm_120": 99 << 10}
 
 
-def disassemble(variant, tmp_path):
+def lines_of(binary, tmp_path):
     """Instructions and labels, a line each."""
     files = importlib.metadata.files("nvidia-cuda-nvdisasm")
     tool = next(file for file in files if file.name == "nvdisasm").locate()
-    (tmp_path / "k.cubin").write_bytes(compiler.binary(variant, "sm_90a").cubin)
+    (tmp_path / "k.cubin").write_bytes(binary.cubin)
     text = subprocess.check_output([tool, "-c", tmp_path / "k.cubin"], text=True)
     return re.findall(r"(?m)(?<=\*/) +(\S.*;)|^(\.L\w+:)", text)
 
 
-def main_loop(lines):
-    """The innermost loop around a wgmma, with all its branches counted as taken."""
+def disassemble(variant, tmp_path, arch="sm_90a"):
+    return lines_of(compiler.binary(variant, arch), tmp_path)
+
+
+def loops_around(opcode, lines):
+    """Each loop that has the opcode, inner ones first, with all its branches counted as taken."""
     labels = {label[:-1]: i for i, (_, label) in enumerate(lines) if label}
-    multiplies = [i for i, (text, _) in enumerate(lines) if "HGMMA" in text]
-    for end in range(multiplies[0], len(lines)):
+    found = [i for i, (text, _) in enumerate(lines) if opcode in text]
+    for end in range(found[0], len(lines)):
         target = re.search(r"BRA.*`\((.*)\)", lines[end][0])
-        if target and any(labels[target[1]] < at < end for at in multiplies):
-            return [text for text, _ in lines[labels[target[1]] : end + 1] if text]
-    raise AssertionError("there is no loop")
+        if target and any(labels[target[1]] < at < end for at in found):
+            yield [text for text, _ in lines[labels[target[1]] : end + 1] if text]
+
+
+def main_loop(lines):
+    return next(loops_around("HGMMA", lines))
 
 
 @pytest.mark.parametrize("variant", ALL_HOPPER_MATMULS, ids=lambda v: v.name)
@@ -78,12 +90,65 @@ def test_ptxas_leaves_the_weights_of_a_wgmma_in_flight_alone(variant, tmp_path):
             assert set().union(*groups).isdisjoint(range(int(written[2]), int(written[2]) + count))
 
 
+@pytest.mark.parametrize(
+    "variant", [v for v in ALL_HOPPER_MATMULS if v.tile == "palette"], ids=lambda v: v.name
+)
+def test_the_producer_starts_its_fixed_copies_before_it_uses_side_starts(variant, tmp_path):
+    """A load stalls only its first use. A tile takes three copies, and then the side entries'."""
+    texts = [text for text, _ in disassemble(variant, tmp_path)]
+    copies = [i for i, text in enumerate(texts) if "UBLKCP" in text]
+    assert len(copies) == 2 * 4  # While the ring first fills, and afterwards.
+    for last_fixed, side in zip(copies[2::4], copies[3::4], strict=True):
+        for load in [i for i in range(side) if texts[i].startswith("LDG.E ")][-2:]:
+            register = re.search(r"R\d+", texts[load])[0]
+            reads = re.compile(rf",.*\b{register}\b")
+            assert next(i for i in range(load + 1, side) if reads.search(texts[i])) > last_fixed
+
+
+def turns_in_flight(loop):
+    """How many whole turns' worth of copies every wait in a Triton kernel's loop lets run on."""
+    code = "".join(loop)
+    pending = [int(count, 16) for count in re.findall(r"DEPBAR\.LE SB\d, (\w+)", code)]
+    return min(pending) // code.count("LDGDEPBAR")
+
+
+@pytest.mark.parametrize("arch", OTHER_CARDS)
+@pytest.mark.parametrize(
+    "variant", [*TRITON_MATMULS, *TRITON_GROUPED_MATMULS], ids=lambda v: v.name
+)
+def test_triton_loads_the_next_tile_while_it_multiplies_this_one(variant, arch, tmp_path):
+    loops = list(loops_around("HMMA", disassemble(variant, tmp_path, arch)))
+    assert len(loops) == variant.matrices
+    for loop in loops:
+        assert turns_in_flight(loop) == 1
+        # Every read is an asynchronous copy, and rebuilt weights need no exchange between lanes.
+        assert not [text for text in loop if re.search(r"\b(LDG|SHFL)\b", text)]
+        assert variant.tokens > 16 or len(loop) <= 8 * WEIGHTS_PER_THREAD_AND_STEP
+
+
+def test_a_single_buffer_shows_in_the_machine_code(monkeypatch, tmp_path):
+    monkeypatch.setattr(triton, "TRITON_BUFFERS", 1)
+    (loop,) = loops_around("HMMA", lines_of(triton.build(TRITON_MATMULS[0], "sm_89"), tmp_path))
+    assert turns_in_flight(loop) == 0
+
+
+def assert_no_local_memory(variant, arch, tmp_path):
+    assert compiler.binary(variant, arch).spill_bytes == 0
+    assert not re.search(r"\b(LDL|STL)\b", str(disassemble(variant, tmp_path, arch)))
+
+
 @pytest.mark.parametrize("variant", EVERY_VARIANT, ids=lambda v: v.name)
 def test_no_local_memory(variant, tmp_path):
-    assert compiler.binary(variant, "sm_90a").spill_bytes == 0
-    assert not [
-        text for text, _ in disassemble(variant, tmp_path) if re.search(r"\b(LDL|STL)\b", text)
-    ]
+    assert_no_local_memory(variant, "sm_90a", tmp_path)
+
+
+@pytest.mark.parametrize("arch", OTHER_CARDS)
+@pytest.mark.parametrize("variant", VARIANTS["triton"], ids=lambda v: v.name)
+def test_a_block_fits_other_cards_with_no_local_memory(variant, arch, tmp_path):
+    assert_no_local_memory(variant, arch, tmp_path)
+    binary = compiler.binary(variant, arch)
+    assert binary.shared_bytes <= OTHER_CARDS[arch]
+    assert binary.threads * binary.registers <= 1 << 16
 
 
 @pytest.mark.parametrize("variant", ALL_HOPPER_MATMULS, ids=lambda v: v.name)
@@ -138,13 +203,15 @@ def test_compile_fills_a_cache_that_needs_no_compiler(cli, tmp_path, monkeypatch
     assert binaries.load("decode", "sm_90a", tmp_path / "out") is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_100", "sm_120"])
 def test_other_cards_get_the_very_ptx_that_is_tested(cli, arch, tmp_path):
     assert "Registers" in cli("compile", "--arch", arch, "-o", "out").stdout
     for variant in VARIANTS["triton"]:
         binary = binaries.load(variant.name, arch, tmp_path / "out")
-        # The decoder is compiled for each card, and there the self-check answers for it.
-        assert variant == HUFFMAN_DECODER or binary.ptx == compiler.binary(variant, "sm_90a").ptx
+        # CUDA C++ is compiled for each card, and there the self-check answers for it.
+        if not isinstance(variant, CudaHelper):
+            assert binary.ptx == compiler.binary(variant, "sm_90a").ptx
         assert binary.shared_bytes <= 99 << 10
 
 

@@ -120,6 +120,15 @@ def test_what_relies_on_a_bad_kernel_goes_with_it(child):
         Trial(launcher, gaussian(9, 64), "palette").decode()
 
 
+@pytest.mark.parametrize(
+    ("bad", "sizes"), [("route", ()), ("triton_grouped_t16", (64,)), ("huffman", (16, 64))]
+)
+def test_triton_groups_only_with_the_router_and_both_matmuls(child, stand_in, bad, sizes):
+    stand_in.capability = 89
+    child("fail('a fault')", (bad,))
+    assert selection.launcher_for(0).group_sizes == sizes
+
+
 def test_without_any_matmul_the_next_backend_runs(child, monkeypatch, caplog):
     child("fail('a fault')", [name for name in HOPPER if name.startswith("palette")])
     assert [selection.launcher_for(0).name for _ in range(2)] == ["triton"] * 2
@@ -200,8 +209,11 @@ def test_a_wait_that_never_ends_traps_and_names_its_variant(
     assert failed.startswith(f'{{"variant": "{FIRST.name}", "passed": false, "reason": "trapped')
 
 
-@pytest.mark.parametrize("variant", VARIANTS["hopper"], ids=lambda v: v.name)
-def test_every_check_notices_a_kernel_that_does_nothing(executor, monkeypatch, variant):
+@pytest.mark.parametrize(
+    ("name", "variant"),
+    [pytest.param(b, v, id=f"{b}-{v.name}") for b in VARIANTS for v in VARIANTS[b]],
+)
+def test_every_check_notices_a_kernel_that_does_nothing(executor, monkeypatch, name, variant):
     launch, idle = executor.stand_in.cuLaunchKernelEx, compiler.binary(variant, "sm_90a").ptx
 
     def launch_others(config, function, *rest):
@@ -209,7 +221,7 @@ def test_every_check_notices_a_kernel_that_does_nothing(executor, monkeypatch, v
             launch(config, function, *rest)
 
     monkeypatch.setattr(executor.stand_in, "cuLaunchKernelEx", launch_others)
-    passed, reason, is_conclusive = checks.judge(executor.device, "hopper", variant)
+    passed, reason, is_conclusive = checks.judge(executor.device, name, variant)
     assert (passed, is_conclusive) == (False, True)
     assert "wrong" in reason
 

@@ -19,6 +19,7 @@ class Region:
         self.is_fresh = True  # The previous kernel, ours or torch's, may have written it.
         self.is_dirty = False
         self.bytes_copied = 0
+        self.bytes_read = 0  # By loads and copies. Lanes of one that share an address count once.
 
 
 class GlobalMemory:
@@ -43,6 +44,7 @@ class GlobalMemory:
         region, index = self.find(addresses, size)
         if region.is_fresh and not warp.has_waited:
             raise Fault("a read does not wait for the previous kernel")
+        region.bytes_read += size * len(set(addresses.tolist()))
         state = region.state[index]
         if state.any():
             if (state == UNWRITTEN).any():

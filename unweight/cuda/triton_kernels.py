@@ -39,22 +39,38 @@ def _unless_trapped(is_bad, value):
 
 
 @triton.jit
-def _weave(low, high):
-    """Four low and four high bytes as BF16, along two new axes: the row, then the column."""
-    rows = tl.join(
-        _permute(low, high, tl.full((), 0x5140, tl.uint32)),
-        _permute(low, high, tl.full((), 0x7362, tl.uint32)),
-    )
-    return tl.join(rows.to(tl.uint16), (rows >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
+def _opaque(weights):
+    """The same weights, with their origin hidden from the compiler. It costs no instruction.
+
+    Given an operand that comes from `tl.join`, Triton has each lane take four adjacent columns, and
+    shuffles to get them. A tile gives a lane two, which is what the tensor cores want.
+    """
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [weights], tl.bfloat16, False, 2)
 
 
 @triton.jit
-def _rebuild(matrix, slab, step, COUNT: tl.constexpr):
-    """COUNT blocks of 16 x 64 weights, given each one's slab and step. See `_row_in_slab`.
+def _weave(low, high):
+    """Four low and four high bytes as two words of BF16, along a new axis: the row."""
+    return tl.join(
+        _permute(low, high, tl.full((), 0x5140, tl.uint32)),
+        _permute(low, high, tl.full((), 0x7362, tl.uint32)),
+    )
+
+
+@triton.jit
+def _table_of(matrix, slab):
+    """Each slab's eight high bytes, as two words."""
+    words = matrix[2] + 2 * slab[:, None, None]
+    return tl.load(words), tl.load(words + 1)
+
+
+@triton.jit
+def _rebuild(matrix, slab, table, step):
+    """Blocks of 16 x 64 weights, given each one's slab, table and step. See `_row_in_slab`.
 
     A step past the end reads nothing, and its weights are finite because their low bytes are zero.
     """
-    low, high_parts, tables, side_starts, side, rows, steps = matrix
+    low, high_parts, _, side_starts, side, rows, steps = matrix
     slab, step = slab[:, None, None], step[:, None, None]
     lane, slice_ = tl.arange(0, 32)[None, :, None], tl.arange(0, 4)[None, None, :]
     is_inside = step < steps
@@ -75,17 +91,17 @@ def _rebuild(matrix, slab, step, COUNT: tl.constexpr):
     entry = first_entry + (flags >> 8) + _count_bits(flags & (pair_bit - 1))
     rest = tl.load(side + entry.to(tl.int64) * 16 + (lane % 4 * 4 + slice_), verbatim, 0)
 
-    table_low, table_high = tl.load(tables + 2 * slab), tl.load(tables + 2 * slab + 1)
     indices = codes & 0x77777777
-    first = _permute(table_low, table_high, indices) | codes & 0x80808080
-    second = _permute(table_low, table_high, indices >> 16) | codes << 4 & 0x80808080
-    weights = tl.join(
+    first = _permute(table[0], table[1], indices) | codes & 0x80808080
+    second = _permute(table[0], table[1], indices >> 16) | codes << 4 & 0x80808080
+    words = tl.join(
         _weave(tl.load(first_low, is_inside, 0), tl.where(verbatim, codes, first)),
         _weave(tl.load(first_low + plane_words, is_inside, 0), tl.where(verbatim, rest, second)),
     )
-    # Axes: block, pair, lane of the four, slice, row of the pair, column of the two, half.
-    weights = tl.reshape(weights, (COUNT, 8, 4, 4, 2, 2, 2))
-    return tl.reshape(tl.permute(weights, (0, 4, 1, 3, 6, 2, 5)), (COUNT, 16, 64))
+    weights = tl.join(words.to(tl.uint16), (words >> 16).to(tl.uint16))
+    # Axes: block, pair, lane of the four, slice, row of the pair, half, column of the two.
+    weights = tl.reshape(weights.to(tl.bfloat16, bitcast=True), (slab.shape[0], 8, 4, 4, 2, 2, 2))
+    return tl.reshape(tl.permute(weights, (0, 4, 1, 3, 5, 2, 6)), (slab.shape[0], 16, 64))
 
 
 @triton.jit
@@ -101,21 +117,23 @@ def _multiply(
     """The FP32 sums of SLABS slabs, with a column for each of `x_rows`. See `_rows_of`."""
     tl.static_assert(SLABS == 1 or STEPS == 1)
     steps, block = matrix[6], tl.arange(0, SLABS * STEPS)
+    slab = first_slab + block % SLABS
+    table = _table_of(matrix, slab)
     if STEPS == 1:
         sums = tl.zeros((SLABS * 16, x_rows.shape[0]), tl.float32)
         for step in range(steps):
-            weights = _rebuild(matrix, first_slab + block, step + 0 * block, SLABS)
+            weights = _rebuild(matrix, slab, table, step + 0 * block)
             column = step * 64 + tl.arange(0, 64)[:, None]
             inputs = tl.load(x_rows[None, :] + column, (column < columns) & is_token, 0)
-            sums = tl.dot(tl.reshape(weights, (SLABS * 16, 64)), inputs, sums)
+            sums = tl.dot(_opaque(tl.reshape(weights, (SLABS * 16, 64))), inputs, sums)
     else:
         parts = tl.zeros((STEPS, 16, x_rows.shape[0]), tl.float32)
         for first_step in range(0, steps, STEPS):
             step = first_step + block
-            weights = _rebuild(matrix, first_slab + 0 * block, step, STEPS)
+            weights = _rebuild(matrix, slab, table, step)
             column = step[:, None, None] * 64 + tl.arange(0, 64)[None, :, None]
             inputs = tl.load(x_rows[None, None, :] + column, (column < columns) & is_token, 0)
-            parts = tl.dot(weights, inputs, parts)
+            parts = tl.dot(_opaque(weights), inputs, parts)
         sums = tl.sum(parts, 0)
     return sums
 
@@ -204,7 +222,8 @@ def decode(indices, out, matrix, columns, out_stride, GATHER: tl.constexpr, STEP
         wanted = tl.load(indices + item)
         is_bad = ((wanted < 0) | (wanted >= rows)).to(tl.int32)
         slab = _unless_trapped(is_bad, (wanted // 16).to(tl.int32))
-    weights = _rebuild(matrix, slab + 0 * step, step, STEPS)
+    slabs = slab + 0 * step
+    weights = _rebuild(matrix, slabs, _table_of(matrix, slabs), step)
     row = slab * 16 + _row_in_slab(tl.arange(0, 16))[None, :, None]
     column = step[:, None, None] * 64 + tl.arange(0, 64)[None, None, :]
     if GATHER:

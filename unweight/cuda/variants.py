@@ -9,6 +9,7 @@ from unweight.cuda.tiles import HIGH_PART_BYTES, TILE_COLUMNS
 
 HOPPER_ARCH = "sm_90a"
 MIN_OVERLAPPED_TOKENS = 128  # Below this, memory and not the tensor cores sets the pace.
+TRITON_BUFFERS = 2  # In shared memory: one is being filled while the other is multiplied.
 
 
 class HopperVariant(NamedTuple):
@@ -60,7 +61,6 @@ class TritonVariant(NamedTuple):
     slabs: int
     steps: int
     warps: int
-    stages: int  # Triton's `num_stages`.
     matrices: int = 1  # Two for an expert's gate and up in one pass.
     is_grouped: bool = False
 
@@ -77,7 +77,7 @@ class TritonVariant(NamedTuple):
     @property
     def wrapping_columns(self) -> int:
         """Enough for the loop to fill a buffer a second time, and to end on a part of a turn."""
-        return (self.stages // 2 * self.steps + 1) * TILE_COLUMNS
+        return (TRITON_BUFFERS * self.steps + 1) * TILE_COLUMNS
 
 
 class Helper(NamedTuple):
@@ -122,12 +122,11 @@ HOPPER_DECODE = CudaHelper("decode", 256, 0)
 HUFFMAN_DECODER = CudaHelper("huffman", 512, 4096)
 
 # With few tokens a program takes one slab and its warps share the columns, so that even a short
-# matrix gives every SM some work. The side entries' address comes from a load, so Triton halves the
-# stages after the first between the two: five give two buffers, and three only one.
+# matrix gives every SM some work.
 TRITON_MATMULS = (
-    TritonVariant(16, 1, 4, 4, 5),
-    TritonVariant(64, 4, 1, 4, 3),
-    TritonVariant(128, 8, 1, 8, 3),
+    TritonVariant(16, 1, 4, 4),
+    TritonVariant(64, 4, 1, 4),
+    TritonVariant(128, 8, 1, 8),
 )
 TRITON_GROUPED_MATMULS = tuple(
     v._replace(matrices=matrices, is_grouped=True)

@@ -11,9 +11,16 @@ from typing import Any
 
 from unweight.cuda.build.binaries import Binary, missing_extra
 from unweight.cuda.matmul import MAX_MATRICES
-from unweight.cuda.variants import TRITON_DECODE_STEPS, TRITON_GATHER, Helper, TritonVariant
+from unweight.cuda.variants import (
+    TRITON_BUFFERS,
+    TRITON_DECODE_STEPS,
+    TRITON_GATHER,
+    Helper,
+    TritonVariant,
+)
 from unweight.errors import UnweightError
 
+_MAX_REGISTERS = 255
 # A type that ends in this is a multiple of 16, as in Triton's own ahead-of-time compiler.
 _ALIGNED = ":16"
 _MATRIX = ("*u32:16", "*u32:16", "*u32:16", "*u32", "*u32:16", "i32", "i32")
@@ -43,7 +50,10 @@ def build(variant: TritonVariant | Helper, arch: str) -> Binary:
         kernel = triton_kernels.grouped if variant.is_grouped else triton_kernels.matmul
         types["matrices"] = (_MATRIX,) * (variant.matrices if variant.is_grouped else MAX_MATRICES)
         constants = {"TOKENS": variant.tokens, "SLABS": variant.slabs, "STEPS": variant.steps}
-        options = {"num_warps": variant.warps, "num_stages": variant.stages}
+        # The side entries' address is itself loaded, so each buffer takes two of Triton's stages.
+        options = {"num_warps": variant.warps, "num_stages": 1 + 2 * TRITON_BUFFERS}
+        # Given no limit, ptxas picks a lower one of its own and may spill to meet it.
+        options["maxnreg"] = _MAX_REGISTERS
     else:
         kernel = triton_kernels.decode
         constants = {"GATHER": variant == TRITON_GATHER, "STEPS": TRITON_DECODE_STEPS}
