@@ -42,6 +42,19 @@ def fresh_selection(monkeypatch, kernel_cache):
     monkeypatch.setattr(selection, "_launchers", {})
 
 
+@pytest.fixture(autouse=True)
+def no_probes(request, monkeypatch):
+    """Tests count launches, and a fused module's first call would add those of its probe."""
+    if "probes" not in request.fixturenames:
+        monkeypatch.setattr("unweight.torch.guard.probe.passes", lambda *_: True)
+
+
+@pytest.fixture
+def probes(monkeypatch):
+    """Fused modules are probed, as in a new process."""
+    monkeypatch.setattr("unweight.torch.guard.probe._by_kind", {})
+
+
 @pytest.fixture
 def stand_in(monkeypatch):
     from ptx.driver import StandIn
