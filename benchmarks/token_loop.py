@@ -14,7 +14,8 @@ import click
 import torch
 
 from unweight.bundle import hub, repo_files
-from unweight.integrations.transformers.text.generation import TextModel, load_text_model
+from unweight.integrations.transformers.text.generation import TextModel
+from unweight.integrations.transformers.text.load import load_text_model
 
 NEW_TOKENS = 64
 ROUNDS = 5

@@ -99,14 +99,39 @@ def tiny_model(family="llama", **changes):
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
-def tiny_tokenizer(template=TEMPLATE):
+def tiny_tokenizer(template=TEMPLATE, special=(), **options):
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     core = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()
+    core.add_special_tokens(["<end>", *special])
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, eos_token="<end>", chat_template=template
+        tokenizer_object=core, eos_token="<end>", chat_template=template, **options
     )
+
+
+def reciter(tokenizer, answer, **changes):
+    """A Llama that says `answer`, in which no token may repeat, after a prompt that ends in ":"."""
+    chain, width = tokenizer.encode(":" + answer), 320
+    assert len(set(chain)) == len(chain)
+    model = tiny_model(vocab_size=width, hidden_size=width, num_hidden_layers=1, **changes)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if name.endswith(("o_proj.weight", "down_proj.weight", "lm_head.weight")):
+                weight.zero_()
+        model.get_input_embeddings().weight.copy_(torch.eye(width))
+        model.lm_head.weight[chain[1:], chain[:-1]] = 1
+    return model.bfloat16()
+
+
+def save_reasoner(folder):
+    """A model that reasons "plan" and answers "YES", and whose template shows past reasoning."""
+    transformers.logging.disable_progress_bar()
+    template = "{% for m in messages %}{{ m.reasoning_content }}/{{ m.content }};{% endfor %}:"
+    tokenizer = tiny_tokenizer(template, ["<think>", "</think>"])
+    reciter(tokenizer, "<think>plan</think>YES<end>").save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def save_chat_model(folder, template=TEMPLATE, **changes):

@@ -25,7 +25,7 @@ SIGNATURES = {
     "load_model": "(model, bundle, resident='palette', exact=False, plan=None, *, device=None, "
     "strict=True, **options)",
 }
-LOADING = "--exact --resident --device --plan --threads --revision"
+LOADING = "--exact --resident --device --plan --threads --base --revision"
 ANSWER = "--max-new-tokens --system --temperature --top-p --seed"
 COMMANDS = {
     "compress": "model -o --output --for --base --only --config --threads "

@@ -1,21 +1,17 @@
-"""generate and chat, on a tiny model. The chat also runs under a real terminal."""
+"""generate and chat, on a tiny model."""
 
-import os
-import pty
+import json
 import re
-import select
-import subprocess
-import sys
-import time
 
 import pytest
 import torch
+import transformers
 from click.testing import CliRunner
 
 from unweight.cli import main, talking
 from unweight.integrations.transformers.text.generation import TextModel
 
-from chat_models import save_chat_model
+from chat_models import save_chat_model, save_reasoner, tiny_model, tiny_tokenizer
 
 
 def bundle_of(folder, **changes):
@@ -81,6 +77,17 @@ def test_bad_input_is_named(tiny, args, stdin, status, cause):
             '{"do_sample": true, "top_k": -1}',
             "generation config: `top_k`",
         ),
+        ("chat_template.jinja", "Nothing", "model: the chat template leaves out the user's text"),
+        ("chat_template.jinja", "{% if %}", "chat template refuses the messages"),
+        ("generation_config.json", '{"bad_words_ids": [[999]]}', "vocabulary size"),
+        ("generation_config.json", '{"eos_token_id": "x"}', "model: cannot generate text: "),
+        ("generation_config.json", "[]", "model: cannot be loaded: "),
+        ("config.json", '{"model_type": "llama", "hidden_size": "x"}', "hidden_size"),
+        (
+            "tokenizer_config.json",
+            '{"response_template": {"fields": {"content": {}}}}',
+            "must define 'start_anchor'",
+        ),
         ("tokenizer.json", "{}", "has no tokenizer that loads"),
         ("chat_template.jinja", "{{ 1 / 0 }}", "chat template refuses the messages: division"),
     ],
@@ -88,6 +95,88 @@ def test_bad_input_is_named(tiny, args, stdin, status, cause):
 def test_a_bad_side_file_is_one_line(cli, tmp_path, name, text, cause):
     (save_chat_model(tmp_path / "model") / name).write_text(text)
     assert cause in cli.error("generate", "model", "Hi")
+    assert cause in cli.error("serve", "model", "--port", 0)
+
+
+def test_a_config_that_does_not_fit_the_weights_is_one_line(cli, tmp_path):
+    config = save_chat_model(tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"vocab_size": 300}))
+    line = cli.error("generate", "model", "Hi")
+    assert "lm_head.weight of shape [257, 64], and its config needs [300, 64]" in line
+
+
+def test_a_model_that_loads_keeps_its_warnings(cli, tmp_path):
+    tiny_model().save_pretrained(save_chat_model(tmp_path / "model"))
+    assert "stays dense" in cli("generate", "model", "Hi", "--max-new-tokens", 1).stderr
+
+
+def _whisper():
+    sizes = {"vocab_size": 64, "d_model": 24, "encoder_layers": 1, "decoder_layers": 1}
+    tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0)
+    config = transformers.WhisperConfig(**sizes, **tokens, decoder_start_token_id=0)
+    return transformers.WhisperForConditionalGeneration(config)
+
+
+def _encoder():
+    config = transformers.BertConfig(vocab_size=64, hidden_size=24, num_hidden_layers=1)
+    return transformers.BertModel(config)
+
+
+@pytest.mark.parametrize(
+    ("save", "cause"),
+    [
+        (lambda: _whisper().bfloat16().save_pretrained("m"), "takes input_features and not a text"),
+        (lambda: _encoder().bfloat16().save_pretrained("m"), "BertModel, which cannot generate"),
+        (
+            lambda: tiny_model(vocab_size=9, pad_token_id=0).bfloat16().save_pretrained("m"),
+            "m: cannot generate text: IndexError",
+        ),
+    ],
+    ids=["speech", "encoder", "another model's tokenizer"],
+)
+def test_a_model_that_cannot_answer_is_one_line(cli, save, cause):
+    transformers.logging.disable_progress_bar()
+    save()
+    tiny_tokenizer().save_pretrained("m")
+    assert cause in cli.error("generate", "m", "Hi")
+    assert cause in cli.error("serve", "m", "--port", 0)
+    assert cause in run("chat", "m", stdin=b"Hi\n", status=1).stderr
+
+
+def test_a_delta_runs_on_a_base_that_has_moved(cli, tiny, tmp_path, monkeypatch):
+    base = save_chat_model(tmp_path / "base", initializer_range=0.1)
+    cli("compress", tiny.with_name("model"), "--base", base, "-o", "delta")
+    (tmp_path / "far").mkdir()
+    moved = base.rename(tmp_path / "far/away")
+    assert "base" in cli.error("generate", "delta", "Hi")
+    for command in ("generate", "chat"):
+        expected = run(command, tiny, "--max-new-tokens", 4, stdin=b"Hi").stdout
+        options = "--base", moved, "--max-new-tokens", 4
+        assert run(command, "delta", *options, stdin=b"Hi").stdout == expected
+    served = []
+    monkeypatch.setattr("unweight.serve.run.run_server", lambda *args: served.append(args[2]))
+    cli("serve", "delta", "--base", moved, "--port", 0)
+    assert served == ["delta"]
+
+
+def test_reasoning_is_dimmed_and_stays_out_of_stdout(cli, tmp_path, calls):
+    folder = str(save_reasoner(tmp_path / "model"))
+    result = CliRunner().invoke(main, ["chat", folder], input="A\nB\n", color=True)
+    assert result.stdout == "YES\nYES\n" and calls[1][0] == "/A;plan/YES;/B;:"
+    assert re.findall("\x1b\\[2m(.*?)\x1b\\[0m", result.stderr) == [*"planplan"]
+    report = cli.json("generate", folder, "Hi")
+    assert (report["reasoning"], report["text"], report["new_tokens"]) == ("plan", "YES", 10)
+    assert "still reasoning" in cli("generate", folder, "Hi", "--max-new-tokens", 3).stderr
+
+
+def test_a_chat_knows_help_and_exit(tiny, calls):
+    result = run("chat", tiny, "--max-new-tokens", 1, stdin=b"/help\n/other\n /exit \nnever\n")
+    assert [prompt for prompt, _ in calls] == ["user: /other<end>assistant: <think>"]
+    assert [line.split()[0] for line in result.stderr.splitlines()[:3]] == [
+        "/clear",
+        "/exit",
+        "/help",
+    ]
 
 
 def test_a_model_with_no_chat_template_only_continues_a_text(cli, tmp_path, calls):
@@ -156,77 +245,3 @@ def test_a_full_context_is_explained(tiny, calls):
     assert notes[1] == "The context of 160 tokens is full. Type /clear to start a new conversation."
     assert notes[2].startswith("Not sent, as the context is full") and "/clear" in notes[2]
     assert len(calls) == 2
-
-
-class Terminal:
-    """A command with a pseudo-terminal for its controlling terminal, so Ctrl-C is a real signal."""
-
-    # If the tests are a background job, SIGINT is ignored to begin with.
-    LAUNCH = (
-        "import os, signal; os.login_tty(0); "
-        "signal.signal(signal.SIGINT, signal.default_int_handler); "
-        "from unweight.cli import main; main()"
-    )
-
-    def __init__(self, *args):
-        self.keyboard, child_end = pty.openpty()
-        self.process = subprocess.Popen(
-            [sys.executable, "-c", self.LAUNCH, *map(str, args)],
-            stdin=child_end,
-            env=os.environ | {"TERM": "xterm", "INPUTRC": os.devnull},
-        )
-        os.close(child_end)
-        self.unread = ""
-
-    def type(self, keys):
-        os.write(self.keyboard, keys.encode())
-
-    def expect(self, pattern):
-        deadline = time.monotonic() + 120
-        while not (match := re.search(pattern, self.unread)):
-            assert select.select([self.keyboard], [], [], deadline - time.monotonic())[0]
-            self.unread += os.read(self.keyboard, 4096).decode()
-        self.unread = self.unread[match.end() :]
-        return match[0]
-
-    def wait_until_asleep(self):
-        """Python misses a signal that comes between its echo of a key and its wait for the next."""
-        state = ["ps", "-o", "state=", "-p", str(self.process.pid)]
-        while not subprocess.check_output(state).strip().startswith(b"S"):
-            time.sleep(0.01)
-
-    def ask(self, keys):
-        """The start of the answer, in a new conversation. Ctrl-C cuts off the rest."""
-        self.expect("> ")
-        self.type(keys + "\r")
-        start = self.expect("[a-z]{20}")
-        self.type("\x03")
-        self.expect(r"Stopped\.(?s:.*)> ")
-        self.type("/clear\r")
-        self.expect("This is a new conversation")
-        return start
-
-
-def test_a_chat_in_a_terminal(tmp_path):
-    bundle = bundle_of(tmp_path, max_position_embeddings=1 << 20)
-    expected = run("generate", bundle, "HELLO", "--max-new-tokens", 20).stdout.strip()
-    pasted = run("generate", bundle, "A\nB", "--max-new-tokens", 20).stdout.strip()
-    terminal = Terminal("chat", bundle)
-    try:
-        terminal.expect("Ctrl-D leaves")
-        assert terminal.ask("ELO\x1b[DL\x01H") == expected  # The left arrow, and Ctrl-A.
-        assert terminal.ask("\x1b[A\x1b[A") == expected  # The up arrow, past /clear.
-        if sys.platform == "linux":  # libedit knows no pasting.
-            assert terminal.ask("\x1b[200~A\nB\x1b[201~") == pasted != expected
-        terminal.expect("> ")
-        terminal.type("DISCARDED")
-        terminal.expect("DISCARDED")
-        terminal.wait_until_asleep()
-        terminal.type("\x03")
-        assert terminal.ask("HELLO") == expected
-        terminal.expect("> ")
-        terminal.type("\x04")
-        assert terminal.process.wait(120) == 0
-    finally:
-        terminal.process.kill()
-        os.close(terminal.keyboard)

@@ -1,23 +1,20 @@
 """The server on loopback, through the official client and as plain HTTP."""
 
 import contextlib
-import http.client
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
 import openai
 import pytest
-import uvicorn
-from openai.types import ErrorObject, Model
+from chat_server import CHAT, KEY, ask, error_of, fetch, send, serving, wait_until
+from openai.types import Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from unweight.bundle import hub
@@ -25,21 +22,12 @@ from unweight.bundle.checkpoint import open_checkpoint
 from unweight.bundle.compress import compress
 from unweight.bundle.presets import Preset
 from unweight.integrations.transformers.text import conversation
-from unweight.integrations.transformers.text.generation import load_text_model
+from unweight.integrations.transformers.text.load import load_text_model
 from unweight.serve import admission
-from unweight.serve.app import ChatServer
-from unweight.serve.requests import MAX_BODY_BYTES
+from unweight.serve.admission import MAX_BODY_BYTES
 from unweight.serve.run import listen
 
-from chat_models import watching
-
-KEY = "an example key"
-CHAT = "/v1/chat/completions"
-
-
-def ask(text):
-    return [{"role": "user", "content": text}]
-
+from chat_models import save_reasoner, watching
 
 FRANCE = {"model": "smol", "messages": ask("What is the capital of France?"), "max_tokens": 12}
 BRIEF = FRANCE | {"max_tokens": 1}
@@ -58,14 +46,8 @@ def text_model(folder):
 
 @pytest.fixture(scope="module")
 def port(text_model):
-    app = ChatServer(text_model, "smol", KEY).app
-    server = uvicorn.Server(uvicorn.Config(app, log_level="critical"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        yield listener.getsockname()[1]
-        server.should_exit = True
-        thread.join()
+    with serving(text_model) as (_, port):
+        yield port
 
 
 def client_for(port):
@@ -85,36 +67,6 @@ def chat(port):
 
 def streamed(chunks):
     return "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
-
-
-def send(port, body=None, path=CHAT, kind="application/json", authorization=f"Bearer {KEY}"):
-    """A connection on which a POST was sent, or a GET if there is no body."""
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
-    headers = {"Content-Type": kind} | ({"Authorization": authorization} if authorization else {})
-    body = json.dumps(body) if isinstance(body, dict) else body
-    connection.request("GET" if body is None else "POST", path, body, headers)
-    return contextlib.closing(connection)
-
-
-def fetch(*args, **kwargs):
-    with send(*args, **kwargs) as connection:
-        response = connection.getresponse()
-        response.text = response.read().decode()
-    return response
-
-
-def error_of(response, status):
-    assert (response.status, response.headers["Content-Type"]) == (status, "application/json")
-    error = json.loads(response.text)["error"]
-    assert set(error) == {"message", "type", "param", "code"}
-    return ErrorObject.model_validate(error, strict=True)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @contextlib.contextmanager
@@ -267,19 +219,51 @@ BAD = [
     (400, {"messages": [{"role": "king", "content": ""}]}, "messages.0.role", "'user'"),
     (400, {"messages": ask(None)}, "messages.0", "content is required"),
     (400, {"messages": ask(7)}, "messages.0.content", "string"),
-    (400, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages.0", "tool calls"),
-    (400, {"messages": ask([IMAGE])}, "messages.0.content.0", "'text'"),
     (400, {"messages": ask("a " * 9000)}, "messages", "context is 8192"),
     (400, {"messages": ask("\ud800")}, "messages", "not UTF-8"),
     (400, {"temperature": -1}, "temperature", "equal to 0"),
     (400, {"temperature": float("nan")}, "temperature", "equal to"),
     (400, {"max_tokens": 0}, "max_tokens", "equal to 1"),
-    (400, {"n": 2}, "n", "be 1"),
     (400, {"stop": "x" * 1001}, "stop", "1000"),
-    (400, {"tools": [{}]}, "tools", "at most 0"),
-    (400, {"response_format": {"type": "json_object"}}, "response_format.type", "'text'"),
     (413, {"messages": ask("x" * MAX_BODY_BYTES)}, None, "the body is over"),
 ]
+
+
+@pytest.mark.parametrize(
+    ("change", "param", "feature"),
+    [
+        ({"n": 2}, "n", "several answers to one request"),
+        ({"logprobs": True}, "logprobs", "log probabilities"),
+        ({"logit_bias": {"7": 1}}, "logit_bias", "biases for tokens"),
+        ({"tools": [{}]}, "tools", "tool calls"),
+        ({"functions": [{}]}, "functions", "tool calls"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages.0", "tool calls"),
+        ({"messages": ask([IMAGE])}, "messages.0.content.0", "content other than text"),
+        (
+            {"response_format": {"type": "json_object"}},
+            "response_format.type",
+            "structured answers",
+        ),
+    ],
+)
+def test_what_is_not_supported_is_named_with_a_pointer_to_vllm(port, change, param, feature):
+    error = error_of(fetch(port, FRANCE | change), 400)
+    assert error.message.startswith(f"{param}: this server does not support {feature}")
+    assert "vLLM" in error.message and (error.param, error.code) == (param, "unsupported_parameter")
+
+
+def test_reasoning_has_its_own_field(tmp_path):
+    with serving(load_text_model(save_reasoner(tmp_path))) as (_, port), client_for(port) as client:
+        create = client.chat.completions.create
+        first = create(model="smol", messages=ask("Hi"))
+        message = first.choices[0].message
+        assert (message.reasoning_content, message.content) == ("plan", "YES")
+        chunks = list(create(model="smol", messages=ask("Hi"), stream=True))
+        deltas = [chunk.choices[0].delta.to_dict() for chunk in chunks]
+        assert "".join(delta.get("reasoning_content", "") for delta in deltas) == "plan"
+        assert streamed(chunks) == "YES"
+        second = create(model="smol", messages=[*ask("Hi"), message.to_dict(), *ask("Hi")])
+        assert second.usage.prompt_tokens == len("/Hi;plan/YES;/Hi;:")
 
 
 def test_bad_requests_get_a_4xx_that_says_why(port):

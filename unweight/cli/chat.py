@@ -1,22 +1,32 @@
 """The terminal chat: reads messages, streams answers, and keeps the history."""
 
 import contextlib
+import importlib
 import signal
 import sys
 from collections.abc import Callable, Iterator
 
 import click
 
-from unweight.cli import show
+from unweight.cli.answer_printer import AnswerPrinter
 from unweight.cli.console import plain
-from unweight.integrations.transformers.text.generation import TextModel, system_messages
-from unweight.integrations.transformers.text.prompts import BadPrompt, ContextFull
+from unweight.integrations.transformers.text.generation import TextModel
+from unweight.integrations.transformers.text.prompts import BadPrompt, ContextFull, system_messages
 from unweight.integrations.transformers.text.sampling import Sampling
+from unweight.system import END_OF_INPUT_KEYS
 
 _START_AGAIN = "Type /clear to start a new conversation."
+_HELP = (
+    "/clear  starts a new conversation",
+    f"/exit   leaves, as {END_OF_INPUT_KEYS} does",
+    "/help   shows this list",
+    "Ctrl-C  stops an answer",
+)
 
 
 class Chat:
+    """One conversation, between stdin and a model."""
+
     def __init__(
         self, model: TextModel, system: str | None, max_new_tokens: int | None, sampling: Sampling
     ) -> None:
@@ -28,18 +38,24 @@ class Chat:
         model.encode_prompt("Hello", system)
 
     def run(self) -> None:
-        """Answer each line of stdin, until it ends."""
+        """Answer each line of stdin, until it ends or says /exit."""
         if self._is_terminal:
             _enable_line_editing()
-            _note("Ctrl-C stops an answer, /clear starts a new conversation, and Ctrl-D leaves.")
+            _note("Type /help for the commands, and /exit to leave.")
         # Other commands take SIGTERM as Ctrl-C, which here would not end anything.
         with _handling(signal.SIGTERM, signal.SIG_DFL):
             while (line := self._read()) is not None:
-                if line.strip() == "/clear":
-                    self._history = self._opening
-                    _note("This is a new conversation.")
-                elif line.strip():
-                    self._answer(line)
+                match line.strip():
+                    case "/exit":
+                        return
+                    case "/help":
+                        for row in _HELP:
+                            _note(row)
+                    case "/clear":
+                        self._history = self._opening
+                        _note("This is a new conversation.")
+                    case text if text:
+                        self._answer(line)
 
     def _read(self) -> str | None:
         """The next message, or None at the end of the input."""
@@ -76,13 +92,16 @@ class Chat:
             done = self._model.generate(
                 prompt,
                 self._max_new_tokens,
-                show.generated_text,
+                AnswerPrinter(),
                 self._sampling,
                 is_cancelled=lambda: bool(interrupts),
             )
             click.echo()
             if done.new_tokens:
-                self._history = [*messages, {"role": "assistant", "content": done.text}]
+                answer = {"role": "assistant", "content": done.text}
+                if done.reasoning:  # The template decides whether it stays.
+                    answer["reasoning_content"] = done.reasoning
+                self._history = [*messages, answer]
             if interrupts and not self._is_terminal:
                 raise KeyboardInterrupt
             if interrupts:
@@ -98,9 +117,9 @@ def _note(text: str) -> None:
 
 
 def _enable_line_editing() -> None:
-    """Importing readline gives `input` its editing keys and its history."""
-    with contextlib.suppress(ImportError):  # Some builds of Python lack it.
-        import readline
+    """Give `input` editing keys and a history. Windows has no readline, and its own editing."""
+    with contextlib.suppress(ImportError):
+        readline = importlib.import_module("readline")
 
         if "libedit" not in (readline.__doc__ or ""):  # Pasted lines then make one message.
             readline.parse_and_bind("set enable-bracketed-paste on")
@@ -108,6 +127,7 @@ def _enable_line_editing() -> None:
 
 @contextlib.contextmanager
 def _handling(number: int, handler: Callable[..., object] | signal.Handlers) -> Iterator[None]:
+    """Handle a signal with `handler`, until the block ends."""
     previous = signal.signal(number, handler)
     try:
         yield

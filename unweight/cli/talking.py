@@ -1,20 +1,22 @@
 """generate, chat and serve: the commands that answer with text."""
 
+import contextlib
 import dataclasses
 import logging
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from unweight.cli import show
-from unweight.cli.bundles import PATH, revision_option
+from unweight.cli.bundles import PATH, moved_base_option, revision_option
 from unweight.cli.console import Report, one_line_errors, plain, reporting, wants_json
 from unweight.cli.running import device_option
 from unweight.cores import usable_cores
 from unweight.errors import UnweightError
+from unweight.system import END_OF_INPUT_KEYS
 
 if TYPE_CHECKING:
     from unweight.bundle.hub import Location
@@ -48,7 +50,7 @@ def _check_key(context: click.Context, option: click.Parameter, key: str | None)
 
 
 _loading_options = _together(
-    click.option("--exact", is_flag=True, help="Give the original's very logits, more slowly."),
+    click.option("--exact", is_flag=True, help="Match the original's logits bit for bit. Slower."),
     click.option(
         "--resident",
         type=click.Choice(["palette", "huffman"]),
@@ -61,6 +63,7 @@ _loading_options = _together(
     click.option(
         "--threads", type=click.IntRange(1, 1024), metavar="N", help="[default: the cores]"
     ),
+    moved_base_option,
     revision_option,
 )
 _answer_options = _together(
@@ -91,11 +94,29 @@ def _locate(bundle: str, revision: str | None) -> "Location":
     return hub.locate(bundle, revision, select=repo_files.to_load)
 
 
-def _load(location: "Location", threads: int | None, **options: Any) -> "TextModel":
-    from unweight.integrations.transformers.text.generation import load_text_model
+@contextlib.contextmanager
+def _running(location: "Location", threads: int | None, **options: Any) -> Iterator["TextModel"]:
+    """Load a model. Whatever its files make a library raise, then or later, becomes one line."""
+    from unweight.integrations.transformers.text.load import load_text_model
 
     _use_threads(threads)
-    return load_text_model(location.path, **options)
+    with _blaming(location, "cannot be loaded"):
+        model = load_text_model(location.path, **options)
+    with _blaming(location, "cannot generate text"):
+        yield model
+
+
+@contextlib.contextmanager
+def _blaming(location: "Location", failure: str) -> Iterator[None]:
+    try:
+        yield
+    except (UnweightError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).strip().partition("\n\n")[0].split())
+        raise UnweightError(
+            f"{location.path}: {failure}: {type(error).__name__}: {cause}"
+        ) from error
 
 
 def _use_threads(threads: int | None) -> None:
@@ -107,7 +128,7 @@ def _use_threads(threads: int | None) -> None:
 
 def _read_prompt() -> str:
     if sys.stdin and sys.stdin.isatty():
-        click.echo("Type the prompt, and end it with Ctrl-D on a new line.", err=True)
+        click.echo(f"Type the prompt, and end it with {END_OF_INPUT_KEYS} on a new line.", err=True)
     try:
         text = sys.stdin.buffer.read().decode("utf-8-sig") if sys.stdin else ""
     except UnicodeDecodeError:
@@ -143,17 +164,21 @@ def generate(
     """
     location = _locate(bundle, revision)
     prompt = _read_prompt() if prompt is None else prompt
+    from unweight.cli.answer_printer import AnswerPrinter
     from unweight.integrations.transformers.text.sampling import Sampling
 
     sampling = Sampling(*(options.pop(name) for name in ("temperature", "top_p", "seed")))
-    model = _load(location, needs_chat=system is not None, **options)
-    write = (lambda text: None) if wants_json() else show.generated_text
-    done = model.generate(model.encode_prompt(prompt, system), max_new_tokens, write, sampling)
+    write: Callable[[str], None] = (lambda text: None) if wants_json() else AnswerPrinter()
+    with _running(location, needs_chat=system is not None, **options) as model:
+        done = model.generate(model.encode_prompt(prompt, system), max_new_tokens, write, sampling)
     if model.fills_context(done):
         write("\n")
         logger.warning(
             f"the answer was cut at the model's context of {model.context_tokens} tokens"
         )
+    elif done.reasoning and not (done.text or done.is_complete):
+        write("")
+        logger.warning("the model was still reasoning; give it more with --max-new-tokens")
     return dataclasses.asdict(done)
 
 
@@ -176,8 +201,8 @@ def chat(
 ) -> None:
     """Talk with BUNDLE in the terminal.
 
-    BUNDLE may also be a plain model, which is compressed as it loads. Ctrl-C stops an answer,
-    /clear starts a new conversation, and Ctrl-D leaves.
+    BUNDLE may also be a plain model, which is compressed as it loads. Type /help for the commands,
+    and /exit to leave.
     """
     with one_line_errors():
         location = _locate(bundle, revision)
@@ -185,8 +210,8 @@ def chat(
         from unweight.integrations.transformers.text.sampling import Sampling
 
         sampling = Sampling(*(options.pop(name) for name in ("temperature", "top_p", "seed")))
-        model = _load(location, needs_chat=True, keeps_cache=True, **options)
-        Chat(model, system, max_new_tokens, sampling).run()
+        with _running(location, needs_chat=True, keeps_cache=True, **options) as model:
+            Chat(model, system, max_new_tokens, sampling).run()
 
 
 @click.command()
@@ -222,6 +247,7 @@ def serve(
         with listen(host, port, has_key=bool(api_key)) as listener:
             location = _locate(bundle, revision)
             name = bundle if location.hub else location.name
-            model = _load(location, needs_chat=True, keeps_cache=True, **options)
+            with _running(location, needs_chat=True, keeps_cache=True, **options) as model:
+                model.check()
             click.echo(plain(f"Serving {name} at {base_url(host, listener)}"), err=True)
             run_server(listener, model, name, api_key)

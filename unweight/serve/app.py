@@ -14,9 +14,9 @@ from starlette.exceptions import HTTPException
 
 from unweight.integrations.transformers.text.generation import Generation, TextModel
 from unweight.integrations.transformers.text.prompts import BadPrompt, ContextFull
-from unweight.serve.admission import Admission
-from unweight.serve.replies import ApiError, Reply, event
-from unweight.serve.requests import ChatRequest, parse_request, read_body
+from unweight.serve.admission import BODY, Admission
+from unweight.serve.replies import ApiError, Reply, event, shutting_down
+from unweight.serve.requests import ChatRequest, parse_request
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +24,8 @@ Answer = AsyncGenerator[str | Generation, None]
 
 
 class ChatServer:
+    """Serves one model. `app` is the ASGI application."""
+
     def __init__(self, model: TextModel, name: str, api_key: str | None = None) -> None:
         self._model, self._name = model, name
         self._card = {
@@ -36,14 +38,21 @@ class ChatServer:
         self._encoder, self._worker = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         # Requests wait here and not in the worker's queue, which would keep those that left.
         self._turn = asyncio.Lock()
+        self._is_closed = asyncio.Event()
+        self._admission = Admission(api_key)
         self.app = FastAPI(openapi_url=None)
-        self.app.add_middleware(Admission, api_key=api_key)
+        self.app.add_middleware(self._admission.around)
         self.app.get("/health")(self._report_health)
         self.app.get("/v1/models")(self._list_models)
         self.app.get("/v1/models/{name:path}")(self._describe_model)
         self.app.post("/v1/chat/completions")(self._chat)
         for kind in (ApiError, HTTPException, Exception):
             self.app.exception_handler(kind)(self._refuse)
+
+    def close(self) -> None:
+        """End each open request with an error. Call it from the event loop."""
+        self._is_closed.set()
+        self._admission.close()
 
     async def _refuse(self, request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):  # No such route, or no such method.
@@ -68,8 +77,11 @@ class ChatServer:
             raise ApiError(404, message, param="model", code="model_not_found")
 
     async def _chat(self, request: Request) -> Response:
-        body = await read_body(request)
-        loop = asyncio.get_running_loop()
+        # A web page can post plain text to a local port without asking first, but not JSON.
+        kind = request.headers.get("content-type", "").partition(";")[0]
+        if kind.strip().lower() != "application/json":
+            raise ApiError(415, "the Content-Type must be application/json")
+        loop, body = asyncio.get_running_loop(), request.scope[BODY]
         chat, prompt = await loop.run_in_executor(self._encoder, self._encode, body)
         reply = Reply(self._name, bool(chat.stream_options and chat.stream_options.include_usage))
         answer = self._answer(request, chat, prompt)
@@ -96,7 +108,7 @@ class ChatServer:
         return chat, prompt
 
     async def _answer(self, request: Request, chat: ChatRequest, prompt: list[int]) -> Answer:
-        """Pieces of text and then the whole. It ends early, with its work, if the client leaves."""
+        """Yield an answer's pieces and then the whole, unless the client or the server leaves."""
         loop, cancelled = asyncio.get_running_loop(), threading.Event()
         pieces: asyncio.Queue[str | None] = asyncio.Queue()
 
@@ -117,7 +129,9 @@ class ChatServer:
         work = asyncio.ensure_future(take_turn())
         # Only a disconnection can follow the body.
         departure = asyncio.ensure_future(request.receive())
-        for ending in (work, departure):
+        closing = asyncio.ensure_future(self._is_closed.wait())
+        endings = work, departure, closing
+        for ending in endings:
             ending.add_done_callback(lambda _: pieces.put_nowait(None))
         try:
             while (piece := await pieces.get()) is not None:
@@ -127,13 +141,16 @@ class ChatServer:
                 raise ApiError(500, "generation failed; the server's log says why")
             if work.done():
                 yield work.result()
+            elif closing.done():
+                raise shutting_down()
         finally:
             cancelled.set()
-            work.cancel()  # If it has not started, it never will.
-            departure.cancel()
+            for ending in endings:  # Work that has not started never will.
+                ending.cancel()
 
 
 async def _events(answer: Answer, reply: Reply) -> AsyncIterator[str]:
+    """The events of a stream. The last is always [DONE], after an error too."""
     yield reply.opening()
     try:
         async with aclosing(answer):

@@ -8,10 +8,14 @@ from typing import Any
 from fastapi import Response
 
 from unweight.integrations.transformers.text.generation import Generation
+from unweight.integrations.transformers.text.reasoning import Reasoning
 
 
 class ApiError(Exception):
-    """`param` is the request's field at fault, and `code` what a client's program can test for."""
+    """A refusal or a failure, as OpenAI's error object.
+
+    `param` is the request's field at fault, and `code` is for a client's program to test.
+    """
 
     def __init__(
         self,
@@ -31,7 +35,12 @@ class ApiError(Exception):
         return Response(json.dumps(self.body), self.status, self.headers, "application/json")
 
 
+def shutting_down() -> ApiError:
+    return ApiError(503, "the server is shutting down")
+
+
 def event(data: dict[str, Any]) -> str:
+    """One server-sent event."""
     return f"data: {json.dumps(data)}\n\n"
 
 
@@ -48,6 +57,8 @@ class Reply:
 
     def whole(self, done: Generation) -> dict[str, Any]:
         message = {"role": "assistant", "content": done.text, "refusal": None}
+        if done.reasoning:
+            message["reasoning_content"] = done.reasoning
         choices = [_choice(done, message=message)]
         return self._head | {"object": "chat.completion", "choices": choices, "usage": _usage(done)}
 
@@ -55,7 +66,8 @@ class Reply:
         return self._chunk([_choice(None, delta={"role": "assistant", "content": ""})])
 
     def piece(self, text: str) -> str:
-        return self._chunk([_choice(None, delta={"content": text})])
+        field = "reasoning_content" if isinstance(text, Reasoning) else "content"
+        return self._chunk([_choice(None, delta={field: text})])
 
     def closing(self, done: Generation) -> str:
         last = self._chunk([_choice(done, delta={})])

@@ -5,20 +5,33 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from fastapi import Request
 from pydantic import BaseModel, Field, ValidationError
-from starlette.requests import ClientDisconnect
 
 from unweight.integrations.transformers.text.sampling import Sampling
 from unweight.serve.replies import ApiError
 
-MAX_BODY_BYTES = 4 << 20
-
 Stop = Annotated[str, Field(max_length=1000)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Count = Annotated[int, Field(ge=1)]
-# Or a body with a million bad items would make a million errors.
+# Stops at a list's first bad item, or a million of them would make a million errors.
 _FIRST_FAULT = Field(fail_fast=True)
+# Fields that ask for what this server lacks: what that is, and the values that do not ask for it.
+# To ignore them would be to answer another question than the one that was asked.
+_REFUSED: dict[str, tuple[str, tuple[Any, ...]]] = {
+    "n": ("several answers to one request", (1,)),
+    "logprobs": ("log probabilities", (False,)),
+    "logit_bias": ("biases for tokens", ({},)),
+    "tools": ("tool calls", ([],)),
+    "functions": ("tool calls", ([],)),
+}
+
+
+def _unsupported(param: str, feature: str) -> ApiError:
+    message = (
+        f"{param}: this server does not support {feature}; "
+        "for that, serve the model with vLLM and Unweight's plug-in"
+    )
+    return ApiError(400, message, param=param, code="unsupported_parameter")
 
 
 # A body can hold over 100,000 of these, so they have slots and are not pydantic's models.
@@ -47,12 +60,9 @@ class Message:
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Annotated[list[Part], _FIRST_FAULT] | None = None
     refusal: Any = None
-    tool_calls: Any = None
-    function_call: Any = None
+    reasoning_content: Any = None
 
     def __post_init__(self) -> None:
-        if self.content is None and (self.tool_calls or self.function_call):
-            raise ValueError("tool calls are not supported")
         if self.content is None and self.role != "assistant":
             raise ValueError("content is required")
 
@@ -61,7 +71,10 @@ class Message:
             text = "".join(part.text for part in self.content)
         else:
             text = str(self.refusal or "") if self.content is None else self.content
-        return {"role": "system" if self.role == "developer" else self.role, "content": text}
+        message = {"role": "system" if self.role == "developer" else self.role, "content": text}
+        if isinstance(self.reasoning_content, str):  # The template decides whether it stays.
+            message["reasoning_content"] = self.reasoning_content
+        return message
 
 
 class StreamOptions(BaseModel):
@@ -85,11 +98,6 @@ class ChatRequest(BaseModel):
     presence_penalty: Penalty | None = None
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=16), _FIRST_FAULT] | None = None
-    # To ignore these would be to answer another question than the one that was asked.
-    n: Literal[1] | None = None
-    logprobs: Literal[False] | None = None
-    tools: Annotated[list[Any], Field(max_length=0)] | None = None
-    logit_bias: Annotated[dict[str, Any], Field(max_length=0)] | None = None
     response_format: PlainText | None = None
 
     @property
@@ -103,32 +111,37 @@ class ChatRequest(BaseModel):
         )
 
 
-async def read_body(request: Request) -> bytearray:
-    # A web page can post plain text to a local port without asking first, but not JSON.
-    kind = request.headers.get("content-type", "").partition(";")[0]
-    if kind.strip().lower() != "application/json":
-        raise ApiError(415, "the Content-Type must be application/json")
-    body = bytearray()
-    try:
-        async for part in request.stream():
-            body += part
-            if len(body) > MAX_BODY_BYTES:
-                raise ApiError(413, f"the body is over {MAX_BODY_BYTES:,} bytes")
-    except ClientDisconnect:
-        raise ApiError(400, "the client left") from None
-    return body
-
-
 def parse_request(body: bytearray) -> ChatRequest:
+    """The request in a JSON body. Raises an `ApiError` that names the first field at fault."""
     try:
         # pydantic's own parser takes more memory for a body of many small objects.
-        return ChatRequest.model_validate(json.loads(body))
-    except ValidationError as error:
-        faults = error.errors(include_input=False)
+        fields = json.loads(body)
     except (ValueError, RecursionError) as error:
         raise ApiError(400, f"the body: Invalid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise ApiError(400, "the body: must be a JSON object")
+    _refuse_unsupported(fields)
+    try:
+        return ChatRequest.model_validate(fields)
+    except ValidationError as error:
+        faults = error.errors(include_input=False)
     fault = max(faults, key=lambda fault: len(fault["loc"]))
     # The other steps name the member of a union that was tried.
     steps = [step for step in map(str, fault["loc"]) if not re.search(r"\[|\bstr$", step)]
-    param = ".".join(steps) or None
-    raise ApiError(400, f"{param or 'the body'}: {fault['msg']}", param=param)
+    param = ".".join(steps)
+    if fault["type"] == "union_tag_invalid":
+        raise _unsupported(param, "content other than text")
+    if param == "response_format.type" and fault["type"] == "literal_error":
+        raise _unsupported(param, "structured answers, such as JSON")
+    raise ApiError(400, f"{param}: {fault['msg'].removeprefix('Value error, ')}", param=param)
+
+
+def _refuse_unsupported(fields: dict[str, Any]) -> None:
+    for name, (feature, harmless) in _REFUSED.items():
+        if fields.get(name) not in (None, *harmless):
+            raise _unsupported(name, feature)
+    messages = fields.get("messages")
+    for index, message in enumerate(messages if isinstance(messages, list) else ()):
+        is_empty = isinstance(message, dict) and message.get("content") is None
+        if is_empty and (message.get("tool_calls") or message.get("function_call")):
+            raise _unsupported(f"messages.{index}", "tool calls")

@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 def listen(host: str, port: int, has_key: bool) -> socket.socket:
+    """A listening socket. It warns if other machines could use it with no key."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family)
@@ -34,8 +35,21 @@ def base_url(host: str, listener: socket.socket) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
 
 
+class Server(uvicorn.Server):
+    """uvicorn's server, which at shutdown first ends the open requests, each with an error."""
+
+    def __init__(self, chat_server: ChatServer) -> None:
+        config = uvicorn.Config(
+            chat_server.app, log_level="warning", lifespan="off", timeout_graceful_shutdown=2
+        )
+        super().__init__(config)
+        self._chat_server = chat_server
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._chat_server.close()
+        await super().shutdown(sockets)
+
+
 def run_server(listener: socket.socket, model: TextModel, name: str, api_key: str | None) -> None:
-    app = ChatServer(model, name, api_key).app
-    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)
     with contextlib.suppress(KeyboardInterrupt):
-        uvicorn.Server(config).run([listener])
+        Server(ChatServer(model, name, api_key)).run([listener])

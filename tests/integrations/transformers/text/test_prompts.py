@@ -2,10 +2,8 @@ import pytest
 import transformers
 
 from unweight.integrations.transformers.text import prompts
-from unweight.integrations.transformers.text.generation import read_tokenizer
-from unweight.integrations.transformers.text.text_stream import TextStream
-
-from chat_models import tiny_tokenizer
+from unweight.integrations.transformers.text.chat_template import ChatTemplate
+from unweight.integrations.transformers.text.load import read_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -18,15 +16,18 @@ def test_counting_in_pieces_refuses_just_what_cannot_fit(tokenizer, monkeypatch,
     monkeypatch.setattr(prompts, "PIECE_CHARACTERS", 1001)
     text = unit * (8000 // len(unit))
     tokens = tokenizer(text, verbose=False)["input_ids"]
-    assert prompts.encode(tokenizer, text, len(tokens) + 1, True) == tokens
+    assert prompts.encode(tokenizer, text, len(tokens) + 1) == tokens
     with pytest.raises(prompts.ContextFull, match=f"has {len(tokens)} tokens"):
-        prompts.encode(tokenizer, text, len(tokens), True)
+        prompts.encode(tokenizer, text, len(tokens))
 
 
 def test_a_chat_has_the_tokens_that_transformers_gives_it(tokenizer):
     messages = [{"role": "user", "content": "Hello"}]
     expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)
-    assert prompts.encode_chat(tokenizer, messages, None) == expected["input_ids"]
+    assert (
+        ChatTemplate(tokenizer, tokenizer.chat_template).encode(messages, None)
+        == expected["input_ids"]
+    )
 
 
 def test_yarn_lengthens_the_context():
@@ -37,12 +38,3 @@ def test_yarn_lengthens_the_context():
         )
         assert prompts.context_tokens(config) == 4000
     assert prompts.context_tokens(transformers.MambaConfig()) is None
-
-
-def test_text_is_streamed_in_whole_characters_and_without_its_stop():
-    tokenizer, pieces = tiny_tokenizer(), []
-    stream = TextStream(tokenizer, pieces.append, ["END"])
-    for token in tokenizer.encode("é EN日END"):
-        stream.add(token)
-    stream.finish()
-    assert pieces == ["é", " ", "EN日"] and stream.has_stopped

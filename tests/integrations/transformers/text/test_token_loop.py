@@ -13,6 +13,7 @@ from unweight.integrations.transformers.text.token_loop import explain_unsupport
 from chat_models import FAMILIES, WRAPPERS, random_tokens, tiny_model, watching
 
 PROMPT = random_tokens(40)
+END = "an end token"
 
 
 class Numbers:
@@ -24,7 +25,7 @@ class Numbers:
 
 def ours(model, sampling=Sampling(seed=1), prompt=PROMPT, **options):  # noqa: B008
     done = TextModel(model, Numbers(), **options).generate(prompt, 16, lambda _: None, sampling)
-    return [int(token) for token in done.text.split()]
+    return [int(token) for token in done.text.split()] + [END] * done.is_complete
 
 
 @torch.inference_mode()
@@ -32,7 +33,9 @@ def theirs(model, prompt=PROMPT, **settings):
     ids = torch.tensor([prompt])
     torch.manual_seed(1)
     output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=16, **settings)
-    return output[0, 1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
+    tokens = output[0, 1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
+    ends = torch.tensor(model.generation_config.eos_token_id or []).flatten().tolist()
+    return [END if token in ends else token for token in tokens]
 
 
 @pytest.fixture

@@ -1,20 +1,18 @@
-"""Generates text from a bundle or a plain model, and times it."""
+"""Generates an answer with a model and its tokenizer, and times it."""
 
 import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from unweight.errors import UnweightError
-from unweight.integrations.transformers.loading.pretrained import load_folder
 from unweight.integrations.transformers.text import conversation, prompts
+from unweight.integrations.transformers.text.chat_template import ChatTemplate
+from unweight.integrations.transformers.text.reasoning import Answer, ResponseFormat
 from unweight.integrations.transformers.text.sampling import Sampling
 from unweight.integrations.transformers.text.sequence import can_continue
 from unweight.integrations.transformers.text.text_stream import TextStream
@@ -32,7 +30,10 @@ DEFAULT_NEW_TOKENS = 4096
 
 @dataclass(frozen=True)
 class Generation:
+    """A finished answer, with its counts and timings."""
+
     text: str
+    reasoning: str
     prompt_tokens: int
     cached_tokens: int  # Those of the prompt that an earlier call had left in the cache.
     new_tokens: int
@@ -43,7 +44,7 @@ class Generation:
 
 
 class _Cancelled(Exception):
-    pass
+    """Ends a forward pass whose answer is no longer wanted."""
 
 
 class TextModel:
@@ -54,13 +55,21 @@ class TextModel:
     """
 
     def __init__(
-        self, model: Any, tokenizer: Any, *, exact: bool = False, keeps_cache: bool = False
+        self,
+        model: Any,
+        tokenizer: Any,
+        template: ChatTemplate | None = None,
+        *,
+        exact: bool = False,
+        keeps_cache: bool = False,
     ) -> None:
-        self.model, self.tokenizer = model, tokenizer
+        self.model, self.tokenizer, self.template = model, tokenizer, template
+        self._format = ResponseFormat(tokenizer, template.source) if template else None
         self.context_tokens = prompts.context_tokens(model.config)
         self._weight_bytes = model.get_memory_footprint()
         self._in_chunks = not exact and can_continue(model)
-        self._settings = {"max_length": None, "num_beams": 1, "num_return_sequences": 1}
+        self._settings: dict[str, Any] = {"num_beams": 1, "num_return_sequences": 1}
+        self._settings |= {"max_length": None, "stop_strings": None}
         reason = explain_unsupported(model)
         if exact and model.generation_config.use_cache is False:
             reason = "its generation config turns the cache off"
@@ -75,13 +84,22 @@ class TextModel:
             )
 
     def encode_chat(self, messages: prompts.Messages) -> list[int]:
-        return prompts.encode_chat(self.tokenizer, messages, self.context_tokens)
+        """The tokens of a conversation, for a model with a chat template."""
+        assert self.template
+        return self.template.encode(messages, self.context_tokens)
 
     def encode_prompt(self, prompt: str, system: str | None = None) -> list[int]:
-        """As a question if the model has a chat template, or else as a text to continue."""
-        if self.tokenizer.chat_template:
-            return self.encode_chat([*system_messages(system), {"role": "user", "content": prompt}])
-        return prompts.encode(self.tokenizer, prompt, self.context_tokens, add_special_tokens=True)
+        """The tokens of a question, or with no chat template of a text to continue."""
+        if self.template:
+            question = {"role": "user", "content": prompt}
+            return self.encode_chat([*prompts.system_messages(system), question])
+        return prompts.encode(self.tokenizer, prompt, self.context_tokens)
+
+    def check(self) -> None:
+        """Generate one token and forget it, so that a model that cannot do so fails now."""
+        self.generate(prompts.encode(self.tokenizer, "Hi", None)[:1], 1, lambda _: None)
+        if self._conversation:
+            self._conversation.clear()
 
     def fills_context(self, done: Generation) -> bool:
         """Whether an answer was cut short by the model's context."""
@@ -101,21 +119,26 @@ class TextModel:
         stops: Sequence[str] = (),
         is_cancelled: Callable[[], bool] = lambda: False,
     ) -> Generation:
-        """Stream an answer to `write`. It ends at the model's context at the latest."""
+        """Stream an answer to `write`, which gets any reasoning as pieces of type `Reasoning`.
+
+        It ends at an end token, at one of `stops`, or at the limit or the model's context.
+        """
         limits = filter(None, (max_new_tokens, self._free_tokens(len(prompt))))
         limit, sampling = min(limits, default=DEFAULT_NEW_TOKENS), sampling or Sampling()
         config = self.model.generation_config
         settings = self._settings | sampling.settings(config, len(prompt))
-        settings["max_new_tokens"] = limit
-        ends = config.eos_token_id
-        ends = set(ends) if isinstance(ends, list | tuple) else {ends}
-        stream, times = TextStream(self.tokenizer, write, stops), [time.perf_counter()]
+        ends = _end_tokens(self.model, self.tokenizer)
+        settings |= {"max_new_tokens": limit, "eos_token_id": ends or None}
+        answer = Answer(write, self._format and self._format.parser_after(prompt))
+        stream = TextStream(self.tokenizer, answer.add, [*stops, *_listed(config.stop_strings)])
+        times, has_ended = [time.perf_counter()], False
 
         def take(token: int) -> bool:
+            nonlocal has_ended
             times.append(time.perf_counter())
-            stream.add(token)
-            is_over = stream.has_stopped or token in ends or len(stream.tokens) >= limit
-            return not (is_over or is_cancelled())
+            if not (has_ended := token in ends):
+                stream.add(token)
+            return not (has_ended or stream.has_stopped or len(times) > limit or is_cancelled())
 
         is_seeded = sampling.seed is not None
         torch.manual_seed(sampling.seed) if is_seeded else torch.seed()
@@ -128,13 +151,15 @@ class TextModel:
             else:
                 self._run_stock_loop(prompt, settings, take, is_cancelled)
         stream.finish()
-        count = len(stream.tokens)
+        answer.finish()
+        count = len(times) - 1
         return Generation(
-            text=stream.text,
+            text=answer.text,
+            reasoning=answer.reasoning,
             prompt_tokens=len(prompt),
             cached_tokens=self._conversation.reused_tokens if self._conversation else 0,
             new_tokens=count,
-            is_complete=stream.has_stopped or not ends.isdisjoint(stream.tokens[-1:]),
+            is_complete=has_ended or stream.has_stopped,
             first_token_seconds=times[1] - times[0] if count else None,
             tokens_per_second=(count - 1) / (times[-1] - times[1]) if count > 1 else None,
             weight_bytes=self._weight_bytes,
@@ -177,6 +202,21 @@ class TextModel:
             )
 
 
+def _listed(setting: Any) -> list[Any]:
+    """A setting that may be one value, several or None, as a list."""
+    if isinstance(setting, list | tuple):
+        return list(setting)
+    return [] if setting in (None, "") else [setting]
+
+
+def _end_tokens(model: Any, tokenizer: Any) -> list[int]:
+    """Each token that the tokenizer or any config names as an end. They often disagree."""
+    owners = (model.generation_config, model.config, model.config.get_text_config(), tokenizer)
+    named = [getattr(owner, "eos_token_id", None) for owner in owners]
+    named.append(getattr(tokenizer, "eot_token_id", None))  # The end of a turn.
+    return list(dict.fromkeys(token for each in named for token in _listed(each) if token >= 0))
+
+
 def _layers(model: torch.nn.Module) -> list[torch.nn.Module]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
@@ -193,31 +233,3 @@ def _cancelling(modules: list[torch.nn.Module], is_cancelled: Callable[[], bool]
         for module in modules:
             hooks.enter_context(module.register_forward_pre_hook(check))
         yield
-
-
-def system_messages(system: str | None) -> prompts.Messages:
-    return [] if system is None else [{"role": "system", "content": system}]
-
-
-def load_text_model(
-    folder: Path, *, needs_chat: bool = False, keeps_cache: bool = False, **options: Any
-) -> TextModel:
-    """The model in `folder`, ready to generate. `options` go to `from_pretrained`."""
-    transformers.logging.disable_progress_bar()
-    model = load_folder(folder, **options)
-    if not (isinstance(model, transformers.PreTrainedModel) and model.can_generate()):
-        raise UnweightError(f"{folder}: holds a {type(model).__name__}, which cannot generate text")
-    tokenizer = read_tokenizer(folder)
-    if needs_chat and not tokenizer.chat_template:
-        raise UnweightError(
-            f"{folder}: has no chat template, so it cannot hold a conversation or take --system"
-        )
-    return TextModel(model, tokenizer, exact=options.get("exact", False), keeps_cache=keeps_cache)
-
-
-def read_tokenizer(folder: Path) -> Any:
-    try:
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # The tokenizers library raises no narrower kind.
-        cause = str(error).strip().partition("\n")[0].removesuffix(" from one of: ")
-        raise UnweightError(f"{folder}: has no tokenizer that loads: {cause}") from error

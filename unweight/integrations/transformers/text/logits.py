@@ -10,7 +10,7 @@ from torch import Tensor
 from unweight.errors import UnweightError
 from unweight.integrations.transformers.loading.dense import load_dense, quieten_transformers
 from unweight.integrations.transformers.loading.pretrained import load_folder
-from unweight.integrations.transformers.text.generation import read_tokenizer
+from unweight.integrations.transformers.text.load import read_tokenizer
 
 TEXT = (
     "A river carries more than water. Every spring, melting snow loosens sand and clay from the "

@@ -1,4 +1,4 @@
-"""Turns messages and texts into tokens, and refuses those that the model cannot take."""
+"""Turns texts into tokens, and refuses those that the model cannot take."""
 
 from typing import Any
 
@@ -13,11 +13,11 @@ _TOKENS_PER_CUT = 32
 
 
 class BadPrompt(UnweightError):
-    pass
+    """A prompt that the model cannot take."""
 
 
 class ContextFull(BadPrompt):
-    pass
+    """A prompt that leaves no room for an answer."""
 
 
 def context_tokens(config: Any) -> int | None:
@@ -32,46 +32,42 @@ def context_tokens(config: Any) -> int | None:
     return stated if stated and stated > 0 else None
 
 
-def encode_chat(tokenizer: Any, messages: Messages, context: int | None) -> list[int]:
-    """The tokens of `messages` in the model's chat template, with the opening of an answer."""
-    if context and len(messages) > context:  # Each takes a token, and much memory to render.
-        raise _too_long(f"over {context}", context)
-    try:
-        text: str = tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, tokenize=False
-        )
-    except Exception as error:  # A template is a program, and can raise anything.
-        raise BadPrompt(f"the model's chat template refuses the messages: {error}") from None
-    return encode(tokenizer, text, context, add_special_tokens=False)
+def system_messages(system: str | None) -> Messages:
+    return [] if system is None else [{"role": "system", "content": system}]
 
 
-def encode(tokenizer: Any, text: str, context: int | None, add_special_tokens: bool) -> list[int]:
+def encode(tokenizer: Any, text: str, context: int | None) -> list[int]:
     """The tokens of `text`, provided that they leave room in `context` for an answer."""
+    check_text(tokenizer, text, context)
+    return check_tokens(tokenizer(text, verbose=False)["input_ids"], context)
+
+
+def check_text(tokenizer: Any, text: str, context: int | None) -> None:
+    """Refuse a text that is not UTF-8, or is so long that to tokenise it whole would be a waste."""
     try:
         text.encode()
     except UnicodeEncodeError:  # Python passes undecodable input on as lone surrogates.
         raise BadPrompt("the prompt is not UTF-8 text") from None
-
-    def tokenize(text: str, add_special_tokens: bool) -> list[int]:
-        encoded = tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)
-        return list(encoded["input_ids"])
-
     if context and len(text) > PIECE_CHARACTERS:
         at_least = 0
         for start in range(0, len(text), PIECE_CHARACTERS):
             piece = text[start : start + PIECE_CHARACTERS]
-            at_least += len(tokenize(piece, False)) - _TOKENS_PER_CUT
+            tokens = tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]
+            at_least += len(tokens) - _TOKENS_PER_CUT
             if at_least >= context:
-                raise _too_long(f"over {at_least}", context)
-    tokens = tokenize(text, add_special_tokens)
+                raise too_long(f"over {at_least}", context)
+
+
+def check_tokens(tokens: list[int], context: int | None) -> list[int]:
+    """`tokens`, provided that there are some and that they leave room in `context`."""
     if not tokens:
         raise BadPrompt("the model's tokenizer finds no tokens in the prompt")
     if context and len(tokens) >= context:
-        raise _too_long(str(len(tokens)), context)
+        raise too_long(str(len(tokens)), context)
     return tokens
 
 
-def _too_long(count: str, context: int) -> ContextFull:
+def too_long(count: str, context: int) -> ContextFull:
     return ContextFull(
         f"the prompt has {count} tokens, and the model's context is {context}, answer included"
     )

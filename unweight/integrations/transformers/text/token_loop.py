@@ -22,7 +22,7 @@ from unweight.integrations.transformers.text.sequence import can_continue
 _KNOWN_SETTINGS = {
     # The loop follows these itself, or the caller overrides them.
     *("do_sample", "bos_token_id", "eos_token_id", "pad_token_id", "use_cache"),
-    *("max_length", "max_new_tokens", "num_beams", "num_return_sequences"),
+    *("max_length", "max_new_tokens", "num_beams", "num_return_sequences", "stop_strings"),
     # These become logits processors.
     *("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty"),
     *("no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens"),
