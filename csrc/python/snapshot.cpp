@@ -5,24 +5,8 @@
 namespace unweight {
 namespace {
 
-// Reaching a dictionary's entries takes two loads from memory, one after the other.
-constexpr size_t kObjectsAhead = 24, kEntriesAhead = 12;
-
-void prefetch_object(const PyObject* object) {
-  prefetch(reinterpret_cast<const uint8_t*>(object),
-           -4 * sizeof(void*));  // Its dictionary's address.
-  prefetch(reinterpret_cast<const uint8_t*>(object), sizeof(PyObject));
-}
-
-void prefetch_entries(PyObject* object) {
-  if (!PyDict_Check(object) || !PyDict_GET_SIZE(object)) return;
-  const PyDictObject& dict = *reinterpret_cast<PyDictObject*>(object);
-  const size_t bytes = 2 * kCacheLineBytes + 2 * sizeof(void*) * PyDict_GET_SIZE(object);
-  for (size_t byte = 0; byte < bytes; byte += kCacheLineBytes) {
-    prefetch(reinterpret_cast<const uint8_t*>(dict.ma_keys), byte);
-    if (dict.ma_values) prefetch(reinterpret_cast<const uint8_t*>(dict.ma_values), byte / 2);
-  }
-}
+// An object is fetched this many turns before it is read.
+constexpr size_t kObjectsAhead = 16;
 
 // The items of a dictionary, a list or a set, and the class and dictionary of anything else.
 template <class Visit>
@@ -52,8 +36,7 @@ template <class Visit>
 bool for_each_object(const nb::tuple& objects, nb::handle skipped_key, const Visit& visit) {
   const auto at = [&](size_t i) { return PyTuple_GET_ITEM(objects.ptr(), i); };
   for (size_t i = 0, count = objects.size(); i < count; ++i) {
-    if (i + kObjectsAhead < count) prefetch_object(at(i + kObjectsAhead));
-    if (i + kEntriesAhead < count) prefetch_entries(at(i + kEntriesAhead));
+    if (i + kObjectsAhead < count) __builtin_prefetch(at(i + kObjectsAhead));
     if (!for_each_part(at(i), skipped_key, visit) || !visit(skipped_key)) return false;
   }
   return true;

@@ -53,7 +53,7 @@ def observing() -> Iterator[list[EngineCall]]:
 
 def check_arguments(arguments: Sequence[Arguments]) -> None:
     """Raise `Unsupported` if any layer is given what the engine does not know."""
-    if _KNOWN_ARGUMENTS.issuperset(name for given in arguments for name in given):
+    if all(map(_KNOWN_ARGUMENTS.issuperset, arguments)):
         return
     for given in arguments:
         for name in given.keys() - _KNOWN_ARGUMENTS:
