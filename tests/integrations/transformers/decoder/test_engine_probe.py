@@ -13,6 +13,7 @@ import transformers
 from transformers.models.llama import modeling_llama as llama
 
 import unweight
+from unweight import _native
 from unweight.integrations.transformers.decoder import engine_probe
 from unweight.integrations.transformers.families import FAMILIES
 from unweight.torch.layers.experts import Experts
@@ -299,3 +300,37 @@ def test_experts_that_differ_are_decoded_for_their_own_code(implementation, capl
     assert (actual - expected).norm(dim=-1).median() < 0.04 * expected.norm(dim=-1).median()
     words = "MixtralExperts is not fused: in a probe, its own forward differs"
     assert words in unweight.explain(ours).reason and caplog.text.count(words) == 1
+
+
+def test_it_logs_nothing(caplog, monkeypatch):
+    ours, _ = pair("qwen3_5")
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    logging.Logger.warning_once.cache_clear()
+    caplog.clear()
+    ours(IDS)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("is_interleaved", True), ("is_concatenated", False), ("scales", torch.nn.Identity())],
+)
+def test_experts_with_anything_unknown_are_not_fused(name, value):
+    ours, _ = pair("mixtral")
+    setattr(ours.model.layers[1].mlp.experts, name, value)
+    ours(IDS)
+    reason = unweight.explain(ours).reason
+    assert reason.startswith("layers.1.mlp.experts") and reason.endswith(name)
+
+
+@pytest.mark.slow
+def test_a_trained_model_raises_no_alarm(real_model):
+    model = unweight.from_pretrained(real_model)
+    try:
+        for isa in _native.available_isas():
+            _native.use_isa(isa)
+            twin = copy.deepcopy(model)
+            twin(IDS[:1, :2])
+            assert_native(twin)
+    finally:
+        _native.use_isa(_native.available_isas()[0])

@@ -4,6 +4,9 @@ A block's output can be small beside the residual stream or the other block. So 
 FP32, and the mixer and the MLP are each judged by what they add to the stream.
 """
 
+import contextlib
+import logging
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -13,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, DynamicSlidingWindowLayer
+from transformers.integrations import hub_kernels
 
 from unweight.integrations.transformers.decoder.engine_step import (
     CACHE_NAMES,
@@ -52,9 +56,26 @@ def disagreement(
         # A model's first and last layers have its most extreme weights.
         index = indices[len(indices) // 2]
         compare = partial(_compare, layers[index], index, specs[index], config, arguments[index])
-        if fault := probe.run(compare):
+        with _without_kernel_advice():
+            fault = probe.run(compare)
+        if fault:
             return f"layers.{index} fails the probe: its own forward {fault}"
     return None
+
+
+@contextlib.contextmanager
+def _without_kernel_advice() -> Iterator[None]:
+    """Keeps transformers from urging faster kernels for code that only this probe runs."""
+    logger, thread = logging.getLogger(hub_kernels.__name__), threading.get_ident()
+
+    def is_from_another_thread(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    logger.addFilter(is_from_another_thread)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_from_another_thread)
 
 
 def norm_agrees(module: nn.Module, norm: spec.RmsNorm) -> bool:
