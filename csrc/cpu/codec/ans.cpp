@@ -143,9 +143,10 @@ std::vector<uint16_t> row_scales(const LaneKernels& kernels, const Header& heade
 
 // A quarter of a large chunk gives frequencies that cost about 0.002 bits a weight more than all.
 std::vector<Frequencies> choose_frequencies(const Loops& loops, const Header& header,
-                                            const uint8_t* source, Blocks& blocks) {
-  constexpr size_t kLeastSample = 1 << 16, kMaxStride = 4;
-  const size_t stride = std::clamp<size_t>(header.elements / kLeastSample, 1, kMaxStride);
+                                            const uint8_t* source, Blocks& blocks, bool is_sparse) {
+  constexpr size_t kMaxStride = 4;
+  const size_t least_sample = is_sparse ? 3 << 17 : 1 << 16;  // Only its changes tell much.
+  const size_t stride = std::clamp<size_t>(header.elements / least_sample, 1, kMaxStride);
   std::vector<Counts> counts(header.contexts());
   for (size_t block = 0; block < blocks.count(); ++block) {
     // Each block starts elsewhere, so that the sample does not keep to a few columns.
@@ -175,10 +176,11 @@ size_t encode(const LaneKernels& kernels, Header header, const uint8_t* source, 
               uint8_t* chunk) {
   header.zero_bits = count_zero_bits(header, source);
   header.first_exponent = base ? choose_first_exponent(header, base) : 0;
-  const Loops& loops = kernels.loops(header, base && has_few_changes(header, source, base));
+  const bool is_sparse = base && has_few_changes(header, source, base);
+  const Loops& loops = kernels.loops(header, is_sparse);
   Model model{{}, row_scales(kernels, header, source)};
   Blocks blocks(header, model, base);
-  model.frequencies = choose_frequencies(loops, header, source, blocks);
+  model.frequencies = choose_frequencies(loops, header, source, blocks, is_sparse);
   const Scratch<uint32_t> table(header.contexts() * kSymbols);
   fill_encode_table(header, model, table.data());
 

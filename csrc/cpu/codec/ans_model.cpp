@@ -89,7 +89,7 @@ Frequencies normalize(const Counts& counts) {
   const uint64_t total = std::accumulate(counts.begin(), counts.end(), uint64_t{0});
   Counts kept = counts;
   for (size_t symbol = 0; symbol < kEscape; ++symbol) {
-    if (uint64_t{kept[symbol]} * kSlots * kRarestShareOfSlot < total || kept[symbol] == 1) {
+    if (uint64_t{kept[symbol]} * kSlots * kRarestShareOfSlot < total) {
       kept[kEscape] += std::exchange(kept[symbol], 0);
     }
   }
