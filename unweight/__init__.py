@@ -15,6 +15,8 @@ if TYPE_CHECKING:
         from_pretrained,
         load_model,
     )
+    from unweight.sync.receiver import WeightReceiver
+    from unweight.sync.sender import WeightSender
     from unweight.torch.explain import explain
     from unweight.torch.layers.linear import Linear
     from unweight.torch.loading.source import iter_tensors
@@ -23,6 +25,8 @@ __all__ = [
     "DeviceMatrix",
     "Linear",
     "UnweightError",
+    "WeightReceiver",
+    "WeightSender",
     "compress_model",
     "decode",
     "decompress_model",
@@ -38,6 +42,8 @@ __all__ = [
 _HOMES = {
     "DeviceMatrix": "cuda.arrays",
     "Linear": "torch.layers.linear",
+    "WeightReceiver": "sync.receiver",
+    "WeightSender": "sync.sender",
     "compress_model": "integrations.models",
     "decode": "codec.blob",
     "decompress_model": "integrations.models",

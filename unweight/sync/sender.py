@@ -1,0 +1,206 @@
+"""Writes each training step as a bundle, straight from memory."""
+
+import itertools
+import os
+import re
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
+
+from unweight import system
+from unweight._native import MAX_CHUNK_SOURCE_BYTES
+from unweight.bundle.containers import ContainerWriter, Encoded
+from unweight.bundle.digests import digest_of_chunks
+from unweight.bundle.header import Tensor as TensorEntry
+from unweight.bundle.manifest import BaseRecord, BaseTensor, Manifest, StoredFile
+from unweight.bundle.output import staged_folder
+from unweight.bundle.presets import PURPOSES
+from unweight.bundle.roles import MANIFEST_NAME
+from unweight.codec import ans
+from unweight.codec.chunks import Chunk, checksum, digest, encode_chunk
+from unweight.codec.layout import Bytes, Layout
+from unweight.codec.workers import ordered_map, shared_pool, thread_count
+from unweight.errors import UnweightError
+from unweight.sync.steps import WEIGHTS_NAME, safetensors_header
+from unweight.sync.tensors import as_integers, copy_bytes, describe
+
+Pairs = Iterable[tuple[str, Tensor]]
+
+# A delta's chunk has about 700 bytes of tables and entries, and at 1 MiB they would be a sixth.
+CHUNK_BYTES = MAX_CHUNK_SOURCE_BYTES
+# Past this much of new names, the last step's copy is dropped, since they may be its renaming.
+MAX_NEW_BYTES = 128 << 20
+
+_CLEAR_DELTA_SHARE = 0.5  # A delta under this share of its source is taken without a rival.
+_PURPOSE = "archive"
+_STEP_NAME = "step-{:06}"
+_STEP_PATTERN = re.compile(r"step-(\d{1,18})")
+
+
+class _Kept(NamedTuple):
+    """The sender's copy of one chunk."""
+
+    data: Bytes
+    digest: str
+
+
+@dataclass(eq=False)
+class _Copy:
+    """The sender's copy of one tensor."""
+
+    entry: TensorEntry
+    size: int
+    width: int
+    chunks: deque[_Kept] = field(default_factory=deque)
+    blob: int | None = None  # An empty tensor has none.
+
+
+class _Sent(NamedTuple):
+    """A step that was written. The next one empties `copies` as it goes."""
+
+    path: Path
+    digest: str
+    copies: dict[str, _Copy]
+
+
+class _Job(NamedTuple):
+    copy: _Copy
+    layout: Layout
+    data: Bytes
+    base: _Kept | None
+
+
+class WeightSender:
+    """Writes a model's weights into `folder` after each training step, as what has changed.
+
+    It keeps one copy of the weights on the host. Each step is an ordinary bundle.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._folder = Path(os.path.realpath(folder))
+        self._last: _Sent | None = None
+
+    def send(self, tensors: Mapping[str, Tensor] | Pairs, whole: bool = False) -> Path:
+        """Write the next step, and return its bundle's path.
+
+        It is a delta against the last, unless it is the first, the last failed, or `whole` is set.
+        Each tensor has been copied by the time that the next is asked for.
+        """
+        last, self._last = self._last, None
+        path = self._next_path(last)
+        if whole:
+            last = None
+        pairs = tensors.items() if isinstance(tensors, Mapping) else tensors
+        with staged_folder(path, (), (), force=False) as staging:
+            sent = _StepWriter(path, last).write(staging, pairs)
+        self._last = sent
+        return path
+
+    def _next_path(self, last: _Sent | None) -> Path:
+        """The folder is listed only at a start, so that a step's cost does not grow with it."""
+        names = [last.path.name] if last else (path.name for path in self._folder.glob("step-*"))
+        found = filter(None, map(_STEP_PATTERN.fullmatch, names))
+        number = max((int(match[1]) for match in found), default=0)
+        paths = (self._folder / _STEP_NAME.format(n) for n in itertools.count(number + 1))
+        return next(path for path in paths if not os.path.lexists(path))
+
+
+class _StepWriter:
+    """Writes one step. Each new chunk takes the place of its base, so there is only one copy."""
+
+    def __init__(self, path: Path, last: _Sent | None) -> None:
+        self._path, self._last = path, last
+        self._copies: dict[str, _Copy] = {}
+        # Equal chunks, such as those of tied tensors, share their memory.
+        self._by_digest: weakref.WeakValueDictionary[str, Bytes] = weakref.WeakValueDictionary()
+
+    def write(self, folder: Path, pairs: Pairs) -> _Sent:
+        with closing(ContainerWriter(folder, False)) as containers, shared_pool(None) as (pool, _):
+            results = ordered_map(
+                _encode_job, self._jobs(pairs), None, thread_count(None) + 1, pool
+            )
+            for copy, group in itertools.groupby(results, key=lambda result: result[0].copy):
+                base = BaseTensor(WEIGHTS_NAME, copy.entry.name, copy.size)
+                copy.blob = containers.add(itertools.starmap(self._keep, group), copy.size, (base,))
+            file = self._add_header(containers)
+        last = self._last if any(blob.base for blob in containers.blobs) else None
+        manifest = Manifest(
+            purpose=_PURPOSE,
+            only=None,
+            hub=None,
+            omitted={},
+            files=[file],
+            blobs=containers.blobs,
+            format=3,
+            base=BaseRecord(system.portable_path(last.path), f"../{last.path.name}", None)
+            if last
+            else None,
+            follows=last.digest if last else None,
+        )
+        (folder / MANIFEST_NAME).write_bytes(manifest.to_bytes())
+        return _Sent(self._path, str(file.xxh3), self._copies)
+
+    def _jobs(self, pairs: Pairs) -> Iterator[_Job]:
+        home, bases, new_bytes = str(self._path.parent), self._last.copies if self._last else {}, 0
+        for name, tensor in pairs:
+            entry = describe(name, tensor, home)
+            if name in self._copies:
+                raise UnweightError(f"{home}: cannot send {name!r} twice in one step")
+            integers, layout = as_integers(tensor), Layout.of(entry.dtype, entry.shape)
+            copy = self._copies[name] = _Copy(entry, integers.nbytes, integers.itemsize)
+            if name not in bases and (new_bytes := new_bytes + copy.size) > MAX_NEW_BYTES:
+                bases.clear()
+            if (old := bases.pop(name, None)) and old.entry != entry:
+                old = None
+            for span in layout.cut(copy.size, CHUNK_BYTES):
+                base = old.chunks.popleft() if old else None
+                yield _Job(copy, layout.at(span.start), copy_bytes(integers, span), base)
+        if not self._copies:
+            raise UnweightError(f"{home}: was given no tensors to send")
+
+    def _keep(self, job: _Job, encoded: Encoded) -> Encoded:
+        found = str(encoded.identity)
+        job.copy.chunks.append(_Kept(self._by_digest.setdefault(found, job.data), found))
+        return encoded
+
+    def _add_header(self, containers: ContainerWriter) -> StoredFile:
+        """Store the header of the file that the tensors make, and return that file's entry."""
+        # The widest types come first, so that each tensor is aligned in the file.
+        copies = sorted(self._copies.values(), key=lambda copy: (-copy.width, copy.entry.name))
+        header = safetensors_header((copy.entry, copy.size) for copy in copies)
+        parts = [_encode(header[span], Layout(), None) for span in Layout().cut(header.size)]
+        blobs = [containers.add(parts, header.size, ())]
+        blobs += [copy.blob for copy in copies if copy.blob is not None]
+        digests = [str(part.identity) for part in parts]
+        digests += [chunk.digest for copy in copies for chunk in copy.chunks]
+        size = header.size + sum(copy.size for copy in copies)
+        return StoredFile(
+            WEIGHTS_NAME, "weights", size, None, tuple(blobs), digest_of_chunks(digests)
+        )
+
+
+def _encode_job(job: _Job) -> tuple[_Job, Encoded]:
+    return job, _encode(job.data, job.layout, job.base)
+
+
+def _encode(data: Bytes, layout: Layout, base: _Kept | None) -> Encoded:
+    """A chunk, whose identity is its digest.
+
+    Unlike `encode_against`, it makes no pass over the bytes to compare them or to hash the base.
+    """
+    found, choices = digest(data), []
+    if base:
+        is_same = found == base.digest
+        stored = data[:0] if is_same else ans.encode_delta(data, layout, base.data)
+        encoding = "same" if is_same else "delta"
+        chunk = Chunk(encoding, data.size, stored.size, checksum(stored), base.digest)
+        choices.append((chunk, stored))
+    if not choices or stored.size > _CLEAR_DELTA_SHARE * data.size:
+        choices.append(encode_chunk(data, layout, PURPOSES[_PURPOSE]))
+    return Encoded(*min(choices, key=lambda choice: choice[0].stored_bytes), found)

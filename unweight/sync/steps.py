@@ -1,0 +1,92 @@
+"""A step: a bundle of one weights file, which names the step that it follows by its digest."""
+
+import itertools
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from unweight.bundle.header import Tensor as TensorEntry
+from unweight.bundle.pieces import Piece
+from unweight.bundle.reader import Bundle
+from unweight.codec.layout import Bytes, padded
+from unweight.codec.workers import ordered_map
+from unweight.errors import UnweightError
+
+WEIGHTS_NAME = "model.safetensors"
+
+
+def safetensors_header(tensors: Iterable[tuple[TensorEntry, int]]) -> Bytes:
+    """The length field and the header of a file of tensors with those sizes, in that order."""
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for (name, dtype, shape), size in tensors:
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end := end + size]}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text = text.ljust(padded(len(text), 8))
+    return np.frombuffer(len(text).to_bytes(8, "little") + text, np.uint8)
+
+
+class Step:
+    """A bundle that a sender wrote."""
+
+    def __init__(self, path: Path) -> None:
+        if not os.path.exists(path):
+            raise UnweightError(f"{path}: does not exist")
+        self.path = path
+        self.bundle = Bundle(path)
+        manifest = self.bundle.manifest
+        self.file, *others = manifest.files
+        if others or self.file.sha256 or bool(manifest.base) != bool(manifest.follows):
+            raise UnweightError(f"{path}: is a bundle that no WeightSender wrote")
+        self.digest = str(self.file.xxh3)  # Of its weights, whatever they are stored against.
+        self.follows = manifest.follows  # The digest of its base, or None if it is whole.
+
+    def check(self) -> None:
+        """Check every stored byte against its checksum, without decoding any."""
+        bundle = self.bundle
+        blobs = range(len(bundle.manifest.blobs))
+        pieces = (piece for blob in blobs for piece in bundle.pieces(blob, WEIGHTS_NAME))
+        # Starting threads costs more than checking a delta.
+        for _ in ordered_map(_check_piece, pieces, 1 if self.follows else None):
+            pass
+
+    def previous(self) -> "Step":
+        """The step that this one follows, which lies beside it."""
+        base = self.bundle.manifest.base
+        assert base
+        path = Path(os.path.realpath(self.path / str(base.relative)))
+        if not os.path.exists(path):
+            fault = "is missing"
+        elif (step := Step(path)).digest != self.follows:
+            fault = "holds other weights"
+        else:
+            return step
+        raise UnweightError(
+            f"{self.path}: needs the step before it, and {path} {fault}; send a whole one"
+        )
+
+
+def _check_piece(piece: Piece) -> None:
+    with piece.named_errors():
+        piece.chunk.check(piece.container.read(piece.offset, piece.chunk.stored_bytes))
+
+
+def route(last: Step, held: str | None) -> Iterator[Step]:
+    """The steps to apply, in order, to go from the weights whose digest is `held` to `last`.
+
+    All have been checked when it returns. Each is opened again in its turn, as there may be
+    thousands.
+    """
+    earlier: dict[Path, None] = {}
+    step = last
+    step.check()
+    while step.follows not in (None, held):
+        step = step.previous()
+        if step.path in earlier:
+            raise UnweightError(f"{step.path}: would be its own base; send a whole one")
+        step.check()
+        earlier[step.path] = None
+    return itertools.chain(map(Step, reversed(earlier)), [last])
