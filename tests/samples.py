@@ -1,7 +1,9 @@
 """Weights and checkpoints for tests."""
 
+import io
 import json
 import struct
+import zipfile
 
 import numpy as np
 
@@ -41,8 +43,7 @@ def to_bf16(values):
 
 def fine_tuned(bits, seed=0):
     """BF16 weights, each moved by about a tenth of their spread."""
-    values = (bits.astype(np.uint32) << 16).view(np.float32)
-    return to_bf16(values + np.random.default_rng(seed).normal(0, 0.002, bits.shape))
+    return to_bf16(widened(bits) + np.random.default_rng(seed).normal(0, 0.002, bits.shape))
 
 
 def stepped(bits, share, seed=0):
@@ -90,6 +91,20 @@ def safetensors_bytes(tensors, pad=True, **json_style):
     text = json.dumps(header, **json_style).encode()
     text += b" " * (-len(text) % 8 if pad else 1 - len(text) % 2)
     return struct.pack("<Q", len(text)) + text + data
+
+
+def widened(bits):
+    """The F32 values of BF16 bit patterns."""
+    return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
+def zip_bytes(arrays, folder="archive"):
+    """A file laid out as `torch.save` does it, but with its storages at any alignment."""
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        archive.writestr(zipfile.ZipInfo(f"{folder}/data.pkl"), b"not a pickle")
+        for number, array in enumerate(arrays):
+            archive.writestr(zipfile.ZipInfo(f"{folder}/data/{number}"), array.tobytes())
+    return buffer.getvalue()
 
 
 def model_tensors(seed=0):

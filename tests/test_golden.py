@@ -1,6 +1,7 @@
 """What a release wrote opens in every later one. Files in golden/ are added, never regenerated."""
 
 import hashlib
+import itertools
 import json
 import struct
 from functools import partial
@@ -23,6 +24,7 @@ from tensors import assert_same_bits
 
 GOLDEN = Path(__file__).parent / "golden" / "format-1"
 FORMAT_2 = GOLDEN.with_name("format-2")
+FORMAT_3 = GOLDEN.with_name("format-3")
 
 
 def listed(path):
@@ -33,6 +35,7 @@ def listed(path):
 BUNDLES = {
     **{GOLDEN / kind: listed(GOLDEN / "source.sha256") for kind in ("distribution", "inference")},
     **{FORMAT_2 / kind: listed(FORMAT_2 / f"{kind}.sha256") for kind in ("archive", "delta")},
+    **{path.with_suffix(""): listed(path) for path in sorted(FORMAT_3.glob("*.sha256"))},
 }
 every_bundle = pytest.mark.parametrize("folder", BUNDLES, ids=lambda folder: folder.name)
 IDS = torch.tensor([[1, 50, 7]])
@@ -43,7 +46,8 @@ def digests(files):
 
 
 @pytest.mark.parametrize(
-    ("folder", "digest"), [(GOLDEN, "7362502ede160b26"), (FORMAT_2, "5c4b44d18856644f")]
+    ("folder", "digest"),
+    [(GOLDEN, "7362502ede160b26"), (FORMAT_2, "5c4b44d18856644f"), (FORMAT_3, "740b01b690a571b2")],
 )
 def test_nobody_has_regenerated_them(folder, digest):
     everything = json.dumps(digests(read_folder(folder)), sort_keys=True).encode()
@@ -68,7 +72,7 @@ def chunks_of(folder):
         against = b"".join(
             bytes(part)
             if isinstance(part, int)
-            else tensor_in(base[record["files"][part[0]]], part[1])
+            else base_part(base[record["files"][part[0]]], *part[1:])
             for part in blob.get("base", [])
         )
         blobs.append([])
@@ -83,16 +87,25 @@ def chunks_of(folder):
     return manifest, blobs
 
 
-def tensor_in(file, name):
-    return bytes(dict(safetensors.deserialize(file))[name]["data"])
+def base_part(file, where, size, *types):
+    if isinstance(where, str):
+        data = bytes(dict(safetensors.deserialize(file))[where]["data"])
+    else:
+        source, target = (4 if dtype == "F32" else 2 for dtype in types or ("F32", "F32"))
+        data = file[where:][: size * source // target]
+    return reference.cast(data, *types) if types else data
 
 
 def restore(folder):
     (manifest, blobs), files = chunks_of(folder), {}
     for file in manifest["files"]:
-        data = b"".join(reference.decode_chunk(*chunk) for i in file["blobs"] for chunk in blobs[i])
-        data = (folder / file["path"]).read_bytes() if file["kind"] == "loose" else data
-        assert file.get("xxh3") in (None, xxhash.xxh3_128_hexdigest(data + file["sha256"].encode()))
+        chunks = [reference.decode_chunk(*chunk) for i in file["blobs"] for chunk in blobs[i]]
+        data = (folder / file["path"]).read_bytes() if file["kind"] == "loose" else b"".join(chunks)
+        if file["sha256"]:
+            digested = data + file["sha256"].encode()
+        else:
+            digested = "".join(map(xxhash.xxh3_128_hexdigest, chunks)).encode()
+        assert file.get("xxh3") in (None, xxhash.xxh3_128_hexdigest(digested))
         files[file["path"]] = data
     return files
 
@@ -110,6 +123,18 @@ def test_format_2_holds_each_encoding_at_each_width():
     for wanted in ("ans", "delta"):
         types = {tuple(stored[16:19]) for encoding, stored, *_ in chunks if encoding == wanted}
         assert types >= {(1, 2, 0), (2, 7, 0), (2, 10, 0), (4, 23, 0), (4, 23, 16)}
+
+
+def test_format_3_holds_all_that_it_adds():
+    delta, pickle, step = (chunks_of(FORMAT_3 / kind)[0] for kind in ("delta", "pickle", "step"))
+    parts = [part for blob in delta["blobs"] for part in blob.get("base", [])]
+    kinds = {(type(part[1]), *part[3:]) for part in parts if isinstance(part, list)}
+    casts = {(str, *types) for types in itertools.permutations(("BF16", "F16", "F32"), 2)}
+    assert kinds >= casts | {(int,), (int, "BF16", "F32")}
+    assert delta["base"]["sha256"] and delta["sketch"] and step["follows"]
+    assert {file["kind"] for file in pickle["files"]} == {"embedded", "loose"}
+    assert step["blobs"][0]["chunks"][0][0] == "deflate"
+    assert [file["sha256"] for file in step["files"]] == [None]
 
 
 @pytest.mark.parametrize("kind", ["archive", "delta"])

@@ -1,4 +1,4 @@
-"""An Atheris target for the parsers of manifests and safetensors headers. scripts/fuzz runs it."""
+"""An Atheris target for what parses manifests, headers and tensor files. scripts/fuzz runs it."""
 
 import contextlib
 import inspect
@@ -9,10 +9,26 @@ import sys
 from pathlib import Path
 
 import atheris
+import numpy as np
 
-from unweight.bundle import header, limits, manifest
+from unweight.bundle import header, limits, manifest, tensor_files
 from unweight.codec.chunks import checksum
+from unweight.codec.floats import find_runs
 from unweight.errors import UnweightError
+
+
+class InMemory:
+    def __init__(self, data):
+        self.data = np.frombuffer(data, np.uint8)
+
+    def read(self, offset, size):
+        assert 0 <= offset <= offset + size <= self.data.size
+        return self.data[offset : offset + size]
+
+
+def assert_tiling(ranges, size):
+    starts, ends = zip((None, 0), *ranges, strict=True)
+    assert starts[1:] == ends[:-1] and ends[-1] == size and all(a < b for a, b in ranges)
 
 
 def check(data):
@@ -26,10 +42,17 @@ def check(data):
         for blob in parsed.blobs:
             if any(chunk.base_digest for chunk in blob.chunks):
                 assert parsed.base and sum(t.size for t in blob.base) == blob.source_bytes
+            for tensor in blob.base:
+                assert tensor.base_bytes > 0
+                assert parsed.format > 2 or (tensor.cast, tensor.offset) == (None, None)
         assert manifest.parse_manifest(parsed.to_bytes(), Path("again")) == parsed
     with contextlib.suppress(ValueError):
         found = header.parse_header(struct.pack("<Q", len(data)) + data, 1 << 20)
         assert sum(segment.size for segment in found.segments) == 1 << 20
+    file = InMemory(data)
+    segments = tensor_files.split(file, len(data))
+    assert_tiling([(s.offset, s.offset + s.size) for s in segments], len(data))
+    assert_tiling([(run.span.start, run.span.stop) for run in find_runs(file.data)], len(data))
 
 
 ODD_VALUES = [
@@ -55,9 +78,12 @@ ODD_VALUES = [
     "raw",
     "delta",
     "same",
+    "deflate",
     "loose",
     "weights",
     "F4",
+    "BF16",
+    "F32",
 ]
 
 
@@ -88,7 +114,7 @@ def mutate(data, max_bytes, seed):
 
 if __name__ == "__main__":
     # Its import hook would pass over modules that an editable install has cached.
-    for module in (header, limits, manifest):
+    for module in (header, limits, manifest, tensor_files):
         for function in vars(module).values():
             if inspect.isfunction(function) and function.__module__ == module.__name__:
                 atheris.instrument_func(function)

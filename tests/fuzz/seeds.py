@@ -14,7 +14,7 @@ from unweight.bundle.reader import open_base
 from unweight.codec import ans, huffman, palette
 from unweight.codec.layout import Layout
 
-from samples import as_bytes, model_files, with_outliers, write_folder
+from samples import as_bytes, gaussian, model_files, with_outliers, write_folder, zip_bytes
 
 
 def chunks():
@@ -37,9 +37,12 @@ def texts():
     with tempfile.TemporaryDirectory() as folder:
         model = open_checkpoint(hub.locate(write_folder(Path(folder, "model"), model_files())))
         yield b"{" + compress(model, Path(folder, "bundle"), Preset()).manifest.to_bytes()[31:]
-        base = open_base(model.location)
+        base = open_base(hub.locate(write_folder(Path(folder, "base"), model_files())))
         delta = compress(model, Path(folder, "delta"), Preset("archive"), base=base)
         yield b"{" + delta.manifest.to_bytes()[31:]
+    for path in sorted(Path(__file__).parents[1].glob("golden/format-3/*/unweight.json")):
+        yield b"{" + path.read_bytes()[31:]
+    yield zip_bytes([gaussian(4200)])
     weights = model_files()["model.safetensors"]
     yield b'{"a":{"dtype":"BF16","shape":[2,3],"data_offsets":[0,12]},"b":["U8",[],[12,13]]}'
     yield weights[8 : 8 + int.from_bytes(weights[:8], "little")]

@@ -13,7 +13,7 @@ import numpy as np
 from unweight import system
 from unweight.bundle.checkpoint import Checkpoint, SourceFile
 from unweight.bundle.files import Readable
-from unweight.bundle.header import SMALL_TENSOR_BYTES, Segment
+from unweight.bundle.header import Segment
 from unweight.bundle.manifest import BaseRecord, BaseTensor
 from unweight.bundle.tensor_files import WHOLE_FILE, float_type
 from unweight.codec.casts import WIDTHS, cast
@@ -21,6 +21,8 @@ from unweight.codec.chunks import digest
 from unweight.codec.layout import Bytes, ceil_div
 
 _MAX_OPEN_FILES = 16
+# A smaller one, such as a random generator's state, is not worth depending on.
+_MIN_OTHER_FILE_BYTES = 32 << 10
 
 
 class MissingTensor(LookupError):
@@ -90,9 +92,9 @@ class Base:
         matches = tuple(self._match_tensor(file.name, segment) for segment in segments)
         return matches if any(match.file for match in matches) else ()
 
-    def read(self, tensors: Sequence[BaseTensor], start: int, size: int, near: str = "") -> Bytes:
+    def read(self, tensors: Sequence[BaseTensor], start: int, size: int) -> Bytes:
         """A range of the bytes that `tensors` make when they are joined. Nothing checks them."""
-        return self._read(tensors, start, size, near)[0]
+        return self._read(tensors, start, size, "")[0]
 
     def read_matching(
         self, tensors: Sequence[BaseTensor], start: int, size: int, expected: str
@@ -138,7 +140,7 @@ class Base:
         return BaseTensor(None, "", segment.size)
 
     def _match_untyped(self, file: SourceFile, segment: Segment) -> tuple[BaseTensor, ...]:
-        if not segment.label or segment.size < SMALL_TENSOR_BYTES:
+        if not segment.label or file.size < _MIN_OTHER_FILE_BYTES:
             return ()
         alike = (self._other_files.nearest(key, file.name) for key in _likenesses(file))
         if not (name := next((found[0] for found in alike if found), None)):

@@ -2,8 +2,11 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
+
+import numpy as np
 
 from unweight import system
 from unweight.bundle.base import Base, MissingTensor
@@ -11,6 +14,8 @@ from unweight.bundle.header import SMALL_TENSOR_BYTES
 from unweight.bundle.manifest import BaseRecord, BaseTensor, Blob
 from unweight.codec.layout import Bytes
 from unweight.errors import UnweightError
+
+_SECTOR_BYTES = 512
 
 Item = TypeVar("Item")
 Error = TypeVar("Error", bound=BaseException)
@@ -141,6 +146,17 @@ class Link:
             f"{fault}; {self.cure}",
             self,
         )
+
+    def resembles(self, copy: Base, original: Base) -> bool:
+        """Whether most sectors of some span are the same in both. Training changes nearly all."""
+        for span in (*self.failed, *self.sample):
+            with suppress(MissingTensor):
+                ours = copy.read(span.tensors, span.start, span.size)
+                differs = ours != self.read_from(original, span)
+                sectors = np.logical_or.reduceat(differs, range(0, span.size, _SECTOR_BYTES))
+                if 2 * np.count_nonzero(sectors) <= sectors.size:
+                    return True
+        return False
 
     def differs_from(self, base: Base, spans: Sequence[Span]) -> WrongBase | None:
         """How `base` differs in these spans. Failing that, it raises if one cannot be read."""

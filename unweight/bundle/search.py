@@ -15,10 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from unweight.bundle import hub, repo_files
-from unweight.bundle.base import MissingTensor
 from unweight.bundle.checkpoint import NoWeights, is_bundle
 from unweight.bundle.link import BaseError, Candidate, Link, Span, WrongBase, forget_frames
 from unweight.bundle.shelf import Entry, Shelf, has_digests
@@ -28,7 +25,6 @@ from unweight.errors import CorruptBundle, UnweightError
 logger = logging.getLogger(__name__)
 
 MAX_CHAIN_DELTAS = 32
-_SECTOR_BYTES = 512
 
 # Opens the model or bundle at a location. Only the named files need be readable.
 OpenCandidate = Callable[[hub.Location, Collection[str]], Candidate]
@@ -296,8 +292,9 @@ class Search:
         record, relative = link.record, link.relative_path
 
         def clues(entry: Entry) -> tuple[bool, ...]:
-            is_there = entry.path == relative
-            return has_digests(entry.sha256, record), is_there, entry.is_named_by(record)
+            is_it = has_digests(entry.sha256, record)
+            is_not_its_twin = is_it and not (entry.base and has_digests(entry.sha256, entry.base))
+            return is_it, is_not_its_twin, entry.path == relative, entry.is_named_by(record)
 
         entries = [entry for entry in shelf.entries.values() if entry.may_serve(link)]
         entries.sort(key=clues, reverse=True)
@@ -376,7 +373,7 @@ class Search:
         if miss.candidate is None:
             return not isinstance(miss.error, WrongBase)
         is_plain = not is_bundle(miss.candidate.path)
-        return is_plain and _are_alike(link, miss.candidate, target)
+        return is_plain and link.resembles(miss.candidate.base, target.base)
 
 
 def _below(candidate: Candidate) -> list[Link]:
@@ -394,15 +391,3 @@ def _on(rank: Rank, entry: Entry, is_guess: bool = False) -> _Place:
 def _is_merely_different(miss: _Miss) -> tuple[bool, bool]:
     is_different = isinstance(miss.error, WrongBase)
     return is_different and miss.candidate is None, is_different
-
-
-def _are_alike(link: Link, copy: Candidate, original: Candidate) -> bool:
-    """Whether most sectors of some span are the same in both. Training changes nearly all."""
-    for span in (*link.failed, *link.sample):
-        with suppress(MissingTensor):
-            ours = copy.base.read(span.tensors, span.start, span.size)
-            differs = ours != link.read_from(original.base, span)
-            sectors = np.logical_or.reduceat(differs, range(0, span.size, _SECTOR_BYTES))
-            if 2 * np.count_nonzero(sectors) <= sectors.size:
-                return True
-    return False

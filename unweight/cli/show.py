@@ -209,10 +209,6 @@ def _model(report: Report) -> None:
             say(f"{'All files:':>28} {_shrinkage(sizes['whole'])}")
 
 
-def generated_text(text: str) -> None:
-    click.echo("".join(c if c in "\n\t" or c > "\x9f" else plain(c) for c in text), nl=False)
-
-
 def generated(report: Report) -> None:
     click.echo()
     line = f"first token after {report['first_token_seconds']:.2f} s"

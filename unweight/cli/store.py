@@ -59,7 +59,8 @@ def add(folder: Path, models: tuple[str, ...], name: str | None) -> Report:
         for location in locations:
             called = sources.name_of(location) if name is None else name
             try:
-                source = sources.open_source(location, folder / called, folder)
+                bases = folder if opened.shelf.entries else None  # For a MODEL that is a delta.
+                source = sources.open_source(location, folder / called, bases)
                 outcome = opened.add(source, called, _named(progress, called))
             except UnweightError as error:
                 done = ", ".join(entry["name"] for entry in entries)

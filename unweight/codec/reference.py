@@ -4,6 +4,7 @@ It is for reading and for tests, and it trusts its input.
 """
 
 import struct
+import zlib
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ MAX_CODE_BITS = 11
 STREAM_SYMBOLS = 4096
 RUN_WEIGHTS = 64
 RUN_BYTES = 96
+FLOAT_BITS = {"BF16": (8, 7), "F16": (5, 10), "F32": (8, 23)}  # The exponent's and the mantissa's.
 
 
 def decode_chunk(encoding: str, stored: bytes, source_bytes: int, base: bytes = b"") -> bytes:
@@ -21,11 +23,36 @@ def decode_chunk(encoding: str, stored: bytes, source_bytes: int, base: bytes = 
         return base
     if encoding == "delta":
         return decode_ans(stored, base)
+    if encoding == "deflate":
+        return zlib.decompress(stored, -zlib.MAX_WBITS)
     if encoding == "raw":
         return stored[:source_bytes]
     return {"huffman": decode_huffman, "palette": decode_palette, "ans": decode_ans}[encoding](
         stored
     )
+
+
+def cast(data: bytes, source: str, target: str) -> bytes:
+    """A base's tensor as another float type, by exact arithmetic on the fields."""
+    (exponent_bits, mantissa_bits), (to_exponent_bits, to_bits) = map(
+        FLOAT_BITS.__getitem__, (source, target)
+    )
+    sign_bit, to_sign_bit = exponent_bits + mantissa_bits, to_exponent_bits + to_bits
+    elements = np.frombuffer(data, f"<u{(sign_bit + 1) // 8}").astype(np.int64)
+    exponents, mantissas = np.divmod(elements % (1 << sign_bit), 1 << mantissa_bits)
+    is_special = exponents == (1 << exponent_bits) - 1
+    bias, to_bias = (1 << exponent_bits - 1) - 1, (1 << to_exponent_bits - 1) - 1
+    significands = mantissas + (exponents > 0) * (1 << mantissa_bits)
+    values = significands * 2.0 ** (np.maximum(exponents, 1) - bias - mantissa_bits)
+
+    # Subnormal numbers have the spacing of the lowest binade. `rint` takes ties to even.
+    binades = np.frexp(np.maximum(values, 2.0 ** (1 - to_bias)))[1].astype(np.int64) - 1
+    steps = np.rint(values / 2.0 ** (binades - to_bits)).astype(np.int64)
+    infinity = (1 << to_exponent_bits) - 1 << to_bits
+    magnitudes = np.minimum((binades + to_bias - 1 << to_bits) + steps, infinity)
+    results = np.where(is_special, infinity, magnitudes) | elements >> sign_bit << to_sign_bit
+    results[is_special & (mantissas > 0)] = 0
+    return bytes(results.astype(f"<u{(to_sign_bit + 1) // 8}").tobytes())
 
 
 def decode_huffman(stored: bytes) -> bytes:
