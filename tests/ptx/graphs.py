@@ -2,11 +2,15 @@
 
 A capture notes torch's operators and the executor's launches in order, with the addresses that they
 use, and leaves no result behind. A replay runs those again, and none of the Python that made them.
+
+As in torch, all graphs of one stream use that stream's cuBLAS workspace, and resetting any of them
+frees it. torch's own streams come from a pool, and repeat.
 """
 
 import contextlib
 import itertools
 import weakref
+from collections import defaultdict
 from types import SimpleNamespace
 
 import torch
@@ -22,6 +26,7 @@ from unweight.torch.internals import PassiveMode
 from ptx import Fault
 
 DEFAULT_STREAM = 7
+POOLED_STREAMS = range(DEFAULT_STREAM + 1, DEFAULT_STREAM + 33)
 
 
 class Address:
@@ -87,7 +92,15 @@ class PassiveRecorder(Recorder, PassiveMode):
 class Graph:
     def __init__(self):
         self.owner, self.work, self.pool = None, [], []
-        self.launches, self.is_complete = [], False
+        self.launches, self.operators, self.is_complete = [], [], False
+        self.stream = self.workspace = None
+
+    def reset(self):
+        if self.stream is not None:
+            self.owner.workspaces.pop(self.stream, None)
+        self.stream, self.is_complete = None, False
+
+    __del__ = reset
 
     def add_operator(self, func, *addresses):
         def run():
@@ -96,10 +109,13 @@ class Graph:
                 output.copy_(value)
 
         self.work.append(run)
+        self.operators.append((func, addresses))
 
     def replay(self):
         if not self.is_complete or self.owner.current != DEFAULT_STREAM:
             raise Fault("a graph is replayed with no capture, or on the capture's stream")
+        if self.owner.workspaces.get(self.stream) is not self.workspace:
+            raise Fault("a graph uses a cuBLAS workspace that another graph's reset has freed")
         self.owner.replays += 1
         self.owner.replayed_launches += self.launches
         with torch.no_grad():
@@ -108,13 +124,27 @@ class Graph:
 
 
 class Stream(SimpleNamespace):
-    _handles = itertools.count(DEFAULT_STREAM + 1)
+    _pool = itertools.cycle(POOLED_STREAMS)
 
     def __init__(self, device="cpu", handle=None):
-        super().__init__(device="cpu", handle=handle or next(self._handles))
+        super().__init__(device="cpu", handle=handle or next(self._pool))
 
-    def wait_stream(self, other):
-        """torch's work is done at once, so nothing is left to wait for."""
+
+class ExternalStream(Stream):
+    def __init__(self, handle, device="cpu"):
+        super().__init__(device, handle)
+
+
+class Card:
+    """What a capture needs of a launcher and its device, when no kernel of ours runs."""
+
+    def __init__(self):
+        self.device = self.workspaces = self
+        self.capture_id = self.release = int
+        self._streams = itertools.count(POOLED_STREAMS.stop)
+
+    def call(self, name, *args):
+        return next(self._streams) if name == "cuStreamCreate" else None
 
 
 class Graphs:
@@ -130,30 +160,31 @@ class Graphs:
         self.replayed_launches, self.live = [], weakref.WeakSet()
         self.spare_bytes = 1 << 40
         self.failure = None  # What the end of the next capture raises.
+        self.workspaces = defaultdict(object)  # cuBLAS's, by stream.
+        self._card = Card()
         for name, value in {
             "CUDAGraph": Graph,
             "graph": self._capture,
             "Stream": Stream,
+            "ExternalStream": ExternalStream,
             "stream": self._use,
             "current_stream": lambda device=None: Stream(handle=self.current),
             "default_stream": lambda device=None: Stream(handle=DEFAULT_STREAM),
             "device": contextlib.nullcontext,
+            "current_device": lambda: 0,
             "synchronize": lambda device=None: None,
             "get_device_properties": lambda _: SimpleNamespace(total_memory=self.spare_bytes),
             "memory_allocated": lambda _: 0,
+            "mem_get_info": lambda device=None: (self.spare_bytes, self.spare_bytes),
         }.items():
             monkeypatch.setattr(torch.cuda, name, value)
-        monkeypatch.setattr(cuda_graph, "_dropped", [])
-        monkeypatch.setattr(cuda_graph, "_capture_stream", torch.cuda.Stream)
+        monkeypatch.setattr(cuda_graph, "_idle_streams", defaultdict(list))
         monkeypatch.setattr(backends.cuda, "launcher_and_stream", self._launcher_and_stream)
         if stand_in is None:
             monkeypatch.setattr(cuda_graph, "is_gpu", lambda device: True)
 
     def _launcher_and_stream(self, device):
-        if self.stand_in:
-            return selection.launcher_for(0), self.current
-        card = SimpleNamespace(ordinal=0, capture_id=int)
-        return SimpleNamespace(device=card, workspaces=SimpleNamespace(release=int)), self.current
+        return selection.launcher_for(0) if self.stand_in else self._card, self.current
 
     @contextlib.contextmanager
     def _use(self, stream):
@@ -169,7 +200,8 @@ class Graphs:
             raise Fault("the default stream cannot be captured")
         self.captures += 1
         self.live.add(graph)
-        graph.owner = self
+        graph.owner, graph.stream = self, stream.handle
+        graph.workspace = self.workspaces[stream.handle]
         recorder = (PassiveRecorder if self.stand_in else Recorder)(graph)
         launches = self._record_launches(graph) if self.stand_in else contextlib.nullcontext()
         try:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+from unweight.torch.fusion.cuda_graph import Graph
 from unweight.tuning.timing import median_seconds
 
 
@@ -11,17 +12,10 @@ def graph_seconds(
     candidates: Mapping[str, Callable[[], object]], rounds: int = 7, replays: int = 10
 ) -> dict[str, float]:
     """The median time of one run of each candidate."""
+    device = torch.device("cuda", torch.cuda.current_device())
 
     def captured(run: Callable[[], object]) -> Callable[[], None]:
-        # Libraries set themselves up on a first call, which cannot be captured.
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            run()
-        torch.cuda.synchronize()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            run()
+        graph = Graph(run, device)
 
         def replay() -> None:
             for _ in range(replays):

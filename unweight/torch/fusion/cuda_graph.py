@@ -1,14 +1,15 @@
 """Captures a function's GPU work as a CUDA graph, after a rehearsal has shown that it can be."""
 
-import functools
 import gc
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
+from unweight.cuda.driver import Stream
 from unweight.cuda.launchers import Launcher
 from unweight.torch import backends
 from unweight.torch.internals import PassiveMode, tree_leaves
@@ -18,9 +19,6 @@ Result = TypeVar("Result")
 aten = torch.ops.aten
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-
-# The captures whose graphs are gone. A finaliser adds them, so it must take no lock.
-_dropped: list[tuple[Launcher, int]] = []
 
 
 class Uncapturable(Exception):
@@ -75,10 +73,26 @@ def _tensors(*trees: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, Tensor)]
 
 
-@functools.cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all graphs, since cuBLAS and our kernels each keep a workspace for every stream."""
-    return torch.cuda.Stream(device)
+class _CaptureStream:
+    """A stream that belongs to one graph for as long as that lives.
+
+    Graphs that were captured on one stream share its cuBLAS workspace, and resetting any of them
+    frees it. The stream is the driver's, since torch hands out the same 32 to everyone. It is used
+    again and never destroyed, since some versions of torch keep its workspace for good.
+    """
+
+    def __init__(self, launcher: Launcher) -> None:
+        self.stream = Stream(launcher.device)
+        self.capture = 0  # The number of its latest capture.
+
+
+# Those whose graphs are gone. A finaliser adds them, so it must take no lock.
+_idle_streams: defaultdict[Launcher, list[_CaptureStream]] = defaultdict(list)
+
+
+def _drop(graph: torch.cuda.CUDAGraph, own: _CaptureStream, idle: list[_CaptureStream]) -> None:
+    graph.reset()  # A traceback could keep it until the stream has another graph.
+    idle.append(own)
 
 
 class Graph(Generic[Result]):
@@ -89,31 +103,32 @@ class Graph(Generic[Result]):
     """
 
     def __init__(self, run: Callable[[], Result], device: torch.device) -> None:
-        main, side = torch.cuda.current_stream(device), _capture_stream(device)
-        self._graph = torch.cuda.CUDAGraph()
-        side.wait_stream(main)
-        try:
+        with torch.cuda.device(device):
+            # It also lets each library set itself up. It is not on the capture's stream, so that
+            # cuBLAS's workspace for that lies in the graph's own pool, which no one else can free.
+            with _Rehearsal(device):
+                run()
+            launcher, _ = backends.cuda.launcher_and_stream(device)
+            idle = _idle_streams[launcher]
+            own = idle.pop() if idle else _CaptureStream(launcher)
+            self._graph = torch.cuda.CUDAGraph()
+            weakref.finalize(self, _drop, self._graph, own, idle).atexit = False
+            side = torch.cuda.ExternalStream(own.stream.handle, device)
             # Unlike `torch.cuda.graph`, this gives the stream back even if a capture cannot end.
-            with torch.cuda.device(device), torch.cuda.stream(side):
-                with _Rehearsal(device):  # It also lets each library set itself up on this stream.
-                    run()
-                self.result = self._capture(run, device, side)
-        finally:
-            main.wait_stream(side)
+            with torch.cuda.stream(side):
+                self.result = self._capture(run, launcher, own, side)
 
-    def _capture(self, run: Callable[[], Result], device: torch.device, side: Any) -> Result:
-        launcher, stream = backends.cuda.launcher_and_stream(device)
-        dropped = [_dropped.pop() for _ in range(len(_dropped))]
-        for owner, capture in dropped:
-            torch.cuda.synchronize(owner.device.ordinal)
-            owner.workspaces.release(capture)
+    def _capture(
+        self, run: Callable[[], Result], launcher: Launcher, own: _CaptureStream, side: Any
+    ) -> Result:
+        torch.cuda.synchronize()  # The stream's last graph may still be running.
+        launcher.workspaces.release(own.capture)
         was_collecting = gc.isenabled()
         gc.disable()  # To free another graph in the middle of a capture would break it.
         try:
             # In the default mode, another thread's allocation would break it too.
             with torch.cuda.graph(self._graph, stream=side, capture_error_mode="thread_local"):
-                capture = launcher.device.capture_id(stream)
-                weakref.finalize(self, _dropped.append, (launcher, capture)).atexit = False
+                own.capture = launcher.device.capture_id(own.stream.handle)
                 return run()
         except RuntimeError:
             _reset_generator(side)
