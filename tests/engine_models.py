@@ -6,6 +6,7 @@ import torch
 import transformers
 
 import unweight
+from unweight.integrations.transformers.decoder.lending import cache_argument
 
 SIZES = {
     "vocab_size": 200,
@@ -87,4 +88,4 @@ def prefill(model, ids, **options):
 
 
 def step(model, cache, ids, **options):
-    return model(ids, past_key_values=cache, **options).logits
+    return model(ids, **{cache_argument(model): cache}, **options).logits

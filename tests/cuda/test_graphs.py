@@ -1,19 +1,26 @@
 """Models that decode by replaying a graph of our GPU kernels."""
 
+import contextlib
 import copy
+import gc
 import sys
 import weakref
 
 import pytest
+import safetensors
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from torch._dynamo.backends.common import aot_autograd
 
 import unweight
+from unweight.bundle import hub
 from unweight.cuda import selection
+from unweight.errors import UnweightError
 from unweight.integrations.transformers.decoder import graphs
 from unweight.integrations.transformers.text.sequence import CachedSequence
 from unweight.torch import backends
+from unweight.torch.fusion.cuda_graph import Graph
 from unweight.torch.fusion.qkv import with_fused_qkv
 
 from engine_models import assert_near, make, prefill, step
@@ -26,25 +33,39 @@ VOCABULARY = 384
 
 
 @pytest.fixture(autouse=True)
-def on_hopper(target, monkeypatch):
-    target.launcher("hopper", ())
-    monkeypatch.setenv("UNWEIGHT_BACKEND", "hopper")
+def no_grad():
     with torch.no_grad():
         yield
 
 
 @pytest.fixture
-def cut_down(real_model, cli):
-    """The real model's first layer and first tokens. Its bundle is left in ./bundle."""
-    dense = transformers.AutoModelForCausalLM.from_pretrained(real_model)
-    del dense.model.layers[1:]
-    dense.config.num_hidden_layers = 1
-    if getattr(dense.config, "layer_types", None):
-        del dense.config.layer_types[1:]
-    dense.resize_token_embeddings(VOCABULARY)
+def real_moe():
+    try:
+        return hub.locate("ibm-granite/granite-3.1-1b-a400m-instruct").path
+    except UnweightError as error:
+        pytest.skip(f"the model cannot be fetched: {error}")
+
+
+def cut_down(folder, cli, **sizes):
+    """A real model with one layer and these sizes, as ./bundle. It returns the same in FP32.
+
+    Each tensor is the leading corner of the real one.
+    """
+    config = transformers.AutoConfig.from_pretrained(folder)
+    config.update({"num_hidden_layers": 1, "vocab_size": VOCABULARY, **sizes})
+    if getattr(config, "layer_types", None):
+        del config.layer_types[1:]
+    dense = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     dense.save_pretrained("source")
+    path = "source/model.safetensors"
+    with safetensors.safe_open(folder / "model.safetensors", "pt") as real:
+        corners = {
+            name: real.get_slice(name)[tuple(map(slice, tensor.shape))].contiguous()
+            for name, tensor in load_file(path).items()
+        }
+    save_file(corners, path, {"format": "pt"})
     cli("compress", "source", "--for", "inference", "-o", "bundle")
-    return dense
+    return transformers.AutoModelForCausalLM.from_pretrained("source", dtype=torch.float32)
 
 
 def forwards_during(work):
@@ -63,28 +84,57 @@ def forwards_during(work):
         sys.settrace(before)
 
 
-def test_the_real_model_generates_by_replaying_its_step(cut_down, torch_device, stand_in_graphs):
-    model = unweight.from_pretrained("bundle", device_map=torch_device)
-    launcher, prompt = selection.launcher_for(0), [57, 260, 314]
+def generate_by_replay(dense, device, stand_in_graphs):
+    """Compares ./bundle with `dense`, and returns the variants that its captured step launches."""
+    model = unweight.from_pretrained("bundle", device_map=device)
+    launched, prompt = selection.launcher_for(0).device.launched, [57, 260, 314]
     options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
-    expected = cut_down.float().generate(torch.tensor([prompt]), **options)
+    expected = dense.generate(torch.tensor([prompt]), do_sample=False, **options)
 
     sequence = CachedSequence(model)
     logits = [sequence.step(prompt)]
-    launcher.device.launched.clear()
+    launched.clear()
     logits.append(sequence.step([int(logits[-1].argmax())]))
     last, forwards = forwards_during(lambda: sequence.step([int(logits[-1].argmax())]))
     assert not forwards and unweight.explain(model).path == "graph"
     assert [*sequence.tokens, int(last.argmax())] == expected.sequences[0].tolist()
     assert_near(torch.cat([*logits, last]).cpu(), torch.cat(expected.logits))
+    assert not stand_in_graphs or (stand_in_graphs.captures, stand_in_graphs.replays) == (1, 2)
+    return launched
 
-    assert launcher.name == "hopper"
-    assert {"gated", "palette"} <= {name.partition("_")[0] for name in launcher.device.launched}
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+def test_a_real_model_replays_its_step(backend, real_model, cli, torch_device, stand_in_graphs):
+    sizes = {"num_attention_heads": 3, "num_key_value_heads": 1, "intermediate_size": 64}
+    dense = cut_down(real_model, cli, **sizes if stand_in_graphs else {})
+    launched = generate_by_replay(dense, torch_device, stand_in_graphs)
+    assert {name.partition("_")[0] for name in launched} == {"decode", "gated", "palette"}
     if stand_in_graphs:
-        assert (stand_in_graphs.captures, stand_in_graphs.replays) == (1, 2)
         # q, k and v; o; gate and up; down; the head.
         one_step = [("gather", False), *[("matmul", True)] * 5]
         assert [(n, early) for n, _, early in stand_in_graphs.replayed_launches] == 2 * one_step
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+def test_a_real_mixture_of_experts_replays_its_step(
+    backend, real_moe, cli, torch_device, stand_in_graphs
+):
+    sizes = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
+    sizes |= {"intermediate_size": 64, "num_local_experts": 8, "num_experts_per_tok": 2}
+    # So narrow a layer adds little, and the embedding would hide any fault in it.
+    dense = cut_down(real_moe, cli, **sizes, residual_multiplier=1.0, embedding_multiplier=1.0)
+    launched = generate_by_replay(dense, torch_device, stand_in_graphs)
+    kinds = {"gather", "matmul_t16", "grouped_gated_t16", "grouped_t16"}
+    assert launched == {f"triton_{kind}" for kind in kinds}
+    if stand_in_graphs:
+        # q, k and v; o; the experts' gate and up; their down; the head.
+        one_step = ["gather", "matmul", "matmul", "grouped", "grouped", "matmul"]
+        assert [name for name, _, _ in stand_in_graphs.replayed_launches] == 2 * one_step
+    before = dense(IDS).logits
+    dense.model.layers[0].block_sparse_moe.experts.down_proj.zero_()
+    assert (dense(IDS).logits - before).norm() > 0.1 * before.norm()  # The experts count.
 
 
 @pytest.mark.parametrize(("family", "resident"), [("llama", "huffman"), ("granitemoe", "palette")])
@@ -116,6 +166,32 @@ def test_a_replay_never_waits_for_the_gpu(torch_device):
     assert_near(torch.cat(logits, 1).cpu(), dense.float()(IDS).logits[:, 3:])
 
 
+@pytest.mark.parametrize("fate", ["dropped", "failed", "broken"])
+def test_one_graphs_end_harms_no_other(fate, torch_device, stand_in_graphs):
+    """For so deep a product, cuBLAS splits the sum and uses its workspace."""
+    x = normal(16, 32 if stand_in_graphs else 1 << 18).to(torch_device)
+    runs = []
+
+    def run():
+        runs.append(x @ x.T)
+        if len(runs) == 2 and fate == "failed":
+            raise torch.OutOfMemoryError
+        return runs[-1].sum().item() if len(runs) == 2 and fate == "broken" else None
+
+    survivor = Graph(lambda: x @ x.T, torch_device)
+    with contextlib.nullcontext() if fate == "dropped" else pytest.raises(RuntimeError):
+        Graph(run, torch_device)
+    gc.collect()
+    later = Graph(lambda: x @ x.T, torch_device)
+    if not stand_in_graphs:
+        torch._C._cuda_clearCublasWorkspaces()  # As Inductor does around its own graphs.
+        torch.cuda.empty_cache()
+    for graph in (survivor, later):
+        x.normal_()
+        graph.replay()
+        assert_near(graph.result, x.float() @ x.float().T)
+
+
 @pytest.mark.parametrize("target", ["executor"], indirect=True)
 def test_a_dropped_graph_gives_its_counters_back(torch_device, stand_in_graphs, monkeypatch):
     monkeypatch.setattr(graphs, "MAX_GRAPHS", 1)
@@ -123,8 +199,8 @@ def test_a_dropped_graph_gives_its_counters_back(torch_device, stand_in_graphs, 
     monkeypatch.setattr(selection.launcher_for(0).workspaces, "release", released.append)
     for batch in (1, 2):
         cache = prefill(make(**TINY), IDS[:batch, :2])
-        model.model(IDS[:batch, 2:3], past_key_values=cache)
-    assert released == [1] and stand_in_graphs.captures == 2
+        step(model, cache, IDS[:batch, 2:3])
+    assert released == [0, 1] and stand_in_graphs.captures == 2
 
 
 @pytest.mark.parametrize("target", ["executor"], indirect=True)

@@ -1,6 +1,7 @@
 """When a decode step is replayed, and what it gives. tests/cuda has the same with our kernels."""
 
 import copy
+import functools
 import gc
 import pickle
 import threading
@@ -9,6 +10,9 @@ import weakref
 import pytest
 import torch
 import transformers
+from torch.utils._pytree import tree_leaves
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
 import unweight
@@ -17,7 +21,8 @@ from unweight.integrations.transformers.text.sequence import CachedSequence
 from unweight.torch.fusion import cuda_graph
 
 from engine_models import IDS, SETTINGS, assert_near, make, pair, prefill, step
-from ptx.graphs import Graphs
+from ptx import Fault
+from ptx.graphs import Address, Graphs
 from tensors import assert_same_bits
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -259,6 +264,148 @@ def test_a_capture_that_fails_is_not_tried_again(gpu):
     assert path_of(model) == "the capture failed (CUDA error: out of memory)"
     assert gpu.captures == 2  # The second is empty, and puts torch's generator right.
     assert gc.isenabled()
+
+
+def test_the_stand_in_frees_a_workspace_that_graphs_share():
+    stream, shared = torch.cuda.Stream(), [torch.cuda.CUDAGraph() for _ in range(2)]
+    for graph in shared:
+        with torch.cuda.graph(graph, stream=stream):
+            IDS.neg()
+    del shared[0]
+    with pytest.raises(Fault, match="workspace"):
+        graph.replay()
+
+
+def test_more_graphs_than_torch_has_streams_outlive_each_other(gpu):
+    def capture(count):
+        return [cuda_graph.Graph(IDS.neg, IDS.device) for _ in range(count)]
+
+    survivors = capture(40)
+    streams = {graph.stream for graph in gpu.live}
+    del survivors[20:]
+    for graph in survivors + capture(20):
+        graph.replay()
+        assert torch.equal(graph.result, -IDS)
+        assert {live.stream for live in gpu.live} == streams  # None is made while one is idle.
+
+
+def test_a_failed_capture_that_a_traceback_keeps_harms_no_later_one(gpu):
+    gpu.failure = RuntimeError("out of memory")
+    with pytest.raises(RuntimeError) as kept:
+        cuda_graph.Graph(IDS.neg, IDS.device)
+    later = cuda_graph.Graph(IDS.neg, IDS.device)
+    del kept
+    gc.collect()
+    later.replay()
+    assert torch.equal(later.result, -IDS)
+
+
+@pytest.mark.parametrize("fate", ["dropped", "evicted", "failed"])
+def test_one_graphs_end_harms_no_other(fate, gpu, monkeypatch):
+    monkeypatch.setattr(graphs, "MAX_GRAPHS", 2)
+    (model, _), (second, _) = pair(), pair()
+    run(model, ids=IDS[:1])
+    expected = run(model)
+    run(second)
+    if fate == "dropped":
+        del second
+    else:
+        gpu.failure = RuntimeError("out of memory") if fate == "failed" else None
+        run(model, ids=IDS[:2])
+    gc.collect()
+    captures = gpu.captures
+    for survivor in [model] if fate == "dropped" else [model, second]:
+        assert_same_bits(run(survivor), expected)
+        assert path_of(survivor) == "graph"
+    assert gpu.captures == captures
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "phi3"])
+def test_a_step_reads_each_cached_key_and_value_once(family, gpu):
+    model, _ = pair(family)
+    run(model)
+    (graph,) = gpu.live
+    uses = [
+        (func.__name__, address)
+        for func, (args, _, _) in graph.operators
+        for address in tree_leaves(args)
+        if isinstance(address, Address)
+    ]
+    caches = [a for name, a in uses if "index_copy" in name and a.tensor().shape[2:] == (16, 16)]
+    assert len(caches) == 2 * model.config.num_hidden_layers
+    for cache in caches:
+        (_, _), (reader, read) = (use for use in uses if use[1].storage() is cache.storage())
+        assert "scaled_dot_product" in reader and read.layout == cache.layout
+
+
+def scale_by_length(attend, module, query, key, *args, **options):
+    return attend(module, query * 8 / key.shape[2], key, *args, **options)
+
+
+def scale_each_head(attend, module, query, *args, **options):
+    scales = torch.arange(query.shape[1], dtype=query.dtype)[:, None, None]
+    return attend(module, query * scales, *args, **options)
+
+
+def hide_the_last_key(attend, module, query, key, value, mask, **options):
+    parts = key[:, :, :-1], value[:, :, :-1], None if mask is None else mask[..., :-1]
+    return attend(module, query, *parts, **options)
+
+
+@pytest.mark.parametrize("change", [scale_by_length, scale_each_head, hide_the_last_key])
+def test_a_later_attention_that_a_graph_would_get_wrong(change, gpu, monkeypatch):
+    """A release of transformers is no patch, so only the probe can notice it."""
+    monkeypatch.setattr(graphs, "patch_obstacle", lambda *_: None)
+    later = functools.partial(change, ALL_ATTENTION_FUNCTIONS["sdpa"])
+    monkeypatch.setitem(type(ALL_ATTENTION_FUNCTIONS)._global_mapping, "sdpa", later)
+    model, dense = pair()
+    assert_near(run(model), run(dense), share=0.8)
+    assert "step's attention differs" in path_of(model) and not gpu.replays
+
+
+def test_a_later_decoder_that_a_graph_would_get_wrong(gpu, monkeypatch):
+    def later(self, *args, forward=modeling_llama.LlamaModel.forward, **kwargs):
+        output = forward(self, *args, **kwargs)
+        if (mask := kwargs.get("attention_mask")) is not None:
+            output.last_hidden_state /= mask.shape[1]
+        return output
+
+    monkeypatch.setattr(graphs, "patch_obstacle", lambda *_: None)
+    monkeypatch.setattr(modeling_llama.LlamaModel, "forward", later)
+    model, _ = pair()
+    run(model)
+    assert "last_hidden_state differs" in path_of(model) and not gpu.replays
+
+
+@pytest.mark.parametrize(("family", "window"), [("llama", 14), ("qwen2", 6)])
+def test_a_cache_whose_windows_the_models_masks_lack(family, window, gpu):
+    model, dense = pair(family)
+    logits = []
+    for each in (model, dense):
+        cache = transformers.DynamicCache()
+        cache.layers += [DynamicSlidingWindowLayer(window), DynamicLayer()]
+        step(each, cache, IDS[:, :3])
+        logits.append(decode(each, cache, 3, 16))
+    assert_near(*logits)
+    assert "capture" in path_of(model) and not gpu.replays
+
+
+def test_a_cache_passes_between_the_engine_and_a_graph(gpu, monkeypatch):
+    model, dense = pair("gemma3")
+    cache, logits, paths = prefill(model, IDS[:, :9]), [], []
+    for at in range(9, 15):
+        monkeypatch.setattr(cuda_graph, "is_gpu", lambda device, at=at: at % 2)
+        logits.append(decode(model, cache, at, at + 1))
+        paths.append(path_of(model))
+    assert paths == 3 * ["graph", "native"]
+    assert_near(torch.cat(logits, 1), dense(IDS[:, :15]).logits[:, 9:], share=0.8)
+
+
+def test_a_capture_leaves_the_random_state_alone():
+    model, _ = pair()
+    before = torch.get_rng_state()
+    run(model)
+    assert path_of(model) == "graph" and torch.equal(torch.get_rng_state(), before)
 
 
 def test_memory_is_bounded(gpu, monkeypatch):

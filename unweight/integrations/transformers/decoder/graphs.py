@@ -14,17 +14,17 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache
 
-from unweight.integrations.transformers.decoder import static_cache
+from unweight.integrations.transformers.decoder import lending, static_cache
 from unweight.integrations.transformers.decoder.attachments import CAPTURED_OUTPUTS, attachment
-from unweight.integrations.transformers.decoder.static_cache import LayerShape, StaticKvCache
-from unweight.integrations.transformers.families import family_of, is_known_decoder
+from unweight.integrations.transformers.decoder.graph_step import GraphStep
+from unweight.integrations.transformers.decoder.static_cache import LayerShape
+from unweight.integrations.transformers.families import is_known_decoder
 from unweight.torch.explain import record
 from unweight.torch.fusion import cuda_graph
 from unweight.torch.fusion.cuda_graph import Uncapturable
-from unweight.torch.fusion.qkv import with_fused_qkv
 from unweight.torch.guard.calls import call_obstacle
 from unweight.torch.guard.patches import patch_obstacle
-from unweight.torch.guard.plain import plain_class, stand_in
+from unweight.torch.guard.plain import plain_class
 from unweight.torch.guard.snapshot import Recognised, Snapshot
 
 logger = logging.getLogger(__name__)
@@ -39,82 +39,17 @@ _INPUTS = frozenset(("input_ids", "position_ids", "attention_mask", *_CACHE_NAME
 _INTEGERS = (torch.int64, torch.int32)
 
 
-class _Step:
-    """One captured step, with the tensors that it reads its inputs from."""
-
-    def __init__(
-        self, root: Any, cache_name: str, shapes: tuple[LayerShape, ...], capacity: int
-    ) -> None:
-        self.kv = kv = StaticKvCache(shapes, capacity)
-        batch, device = shapes[0].batch, shapes[0].device
-        self._ids, self._positions = (kv.device_length.new_zeros((batch, 1)) for _ in range(2))
-        self._is_token = torch.ones((batch, capacity), dtype=torch.bool, device=device)
-        self._has_padding = False
-        twin, window = _twin(root), _shared_window(root.config, shapes)
-
-        def run() -> Any:
-            ages = kv.device_length - torch.arange(capacity, device=device)
-            is_seen = self._is_token & (ages >= 0)
-            return twin(
-                input_ids=self._ids,
-                position_ids=self._positions,
-                attention_mask=is_seen & (ages < window) if window else is_seen,
-                use_cache=True,
-                return_dict=True,
-                **{cache_name: kv.cache},
-            )
-
-        self._graph = cuda_graph.Graph(run, device)
-
-    def replay(self, cache: Any, ids: Tensor, positions: Tensor | None, mask: Tensor | None) -> Any:
-        """The root's output. Nothing here waits for the GPU, or copies from the host."""
-        kv = self.kv
-        kv.move_in(cache)
-        kv.device_length.fill_(kv.length)
-        self._ids.copy_(ids)
-        self._positions.copy_(kv.device_length if positions is None else positions)
-        if mask is not None:
-            self._is_token[:, : kv.length + 1] = mask
-        elif self._has_padding:
-            self._is_token.fill_(True)
-        self._has_padding = mask is not None
-        self._graph.replay()
-        kv.length += 1
-        output = self._graph.result
-        return type(output)(**{k: cache if v is kv.cache else v.clone() for k, v in output.items()})
-
-
-def _shared_window(config: Any, shapes: tuple[LayerShape, ...]) -> int:
-    """The window of a cache whose layers all have one, and else zero: the model's masks do it."""
-    windows = [shape.window for shape in shapes]
-    if len(set(windows)) == 1:
-        return windows[0]
-    expected = [getattr(layer, "sliding_window", 0) for layer in DynamicCache(config=config).layers]
-    family = family_of(config)
-    if not (family and family.mixes_windows) or windows != expected:
-        raise Uncapturable("the cache's sliding windows are not those of the model's masks")
-    return 0
-
-
-def _twin(root: Any) -> Any:
-    """A stand-in for `root` that runs the stock code, with q, k and v as one launch."""
-    if not is_known_decoder(root):
-        return stand_in(root, model=_twin(root.model))
-    layers = [stand_in(layer, self_attn=with_fused_qkv(layer.self_attn)) for layer in root.layers]
-    return stand_in(root, layers=layers)
-
-
 class _Steps:
     """The graphs of one unchanged model, by the shapes and the capacity of their caches."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._steps: dict[object, _Step] = {}  # The latest used is last.
+        self._steps: dict[object, GraphStep] = {}  # The latest used is last.
         self._failures: dict[object, str] = {}
 
     def step_for(
         self, root: nn.Module, cache_name: str, shapes: tuple[LayerShape, ...], tokens: int
-    ) -> _Step:
+    ) -> GraphStep:
         capacity = max(MIN_CAPACITY, 1 << (tokens - 1).bit_length())
         key = shapes, capacity
         if (step := self._steps.pop(key, None)) is None:
@@ -123,7 +58,7 @@ class _Steps:
             self._make_space(capacity * sum(shape.token_bytes for shape in shapes))
             try:
                 with torch.inference_mode(False), torch.no_grad():
-                    step = _Step(root, cache_name, shapes, capacity)
+                    step = GraphStep(root, cache_name, shapes, capacity)
             except Exception as error:  # If it is not the capture's fault, eager raises it again.
                 reason = str(error).strip().partition("\n")[0] or type(error).__name__
                 if not isinstance(error, Uncapturable):
@@ -218,7 +153,7 @@ def replay_step(root: Any, inputs: dict[str, Any]) -> Any:
     if reason := call_obstacle(ids):
         raise Uncapturable(reason)
     _check_options(root.config, inputs)
-    with static_cache.lock:
+    with lending.lock:
         steps = _steps_of(root)
         shapes, length = static_cache.describe(inputs[cache_name])
         batch, device = shapes[0].batch, steps.device

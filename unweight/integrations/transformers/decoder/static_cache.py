@@ -1,13 +1,12 @@
 """The KV cache of a CUDA graph, whose addresses and shapes never change.
 
-A caller's `DynamicCache` moves its keys and values in, and later steps append to them in place. It
-gets copies back, and is a stock cache again, as soon as anything asks for its tensors or another
-cache moves in. So no one outside ever holds a view of the graph's memory.
+A caller's `DynamicCache` lends it its keys and values, and later steps append to them in place. The
+loan also ends when another cache takes its turn. Hold `lending.lock` over all that is done here.
 """
 
-import threading
+import functools
 import weakref
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,12 +18,8 @@ from transformers.cache_utils import (
     StaticLayer,
 )
 
+from unweight.integrations.transformers.decoder import lending
 from unweight.torch.fusion.cuda_graph import Uncapturable
-from unweight.torch.guard.patches import is_stock_method
-
-lock = threading.RLock()  # Held over all that reads or writes any static cache.
-
-_UPDATED = (DynamicCache, DynamicLayer, DynamicSlidingWindowLayer)
 
 
 class LayerShape(NamedTuple):
@@ -44,24 +39,18 @@ class LayerShape(NamedTuple):
 
 
 def describe(cache: Any) -> tuple[tuple[LayerShape, ...], int]:
-    """The shapes of a cache that could move into a static one, and its number of tokens."""
-    if type(cache) is not DynamicCache:
-        raise Uncapturable(f"the cache is a {type(cache).__name__}")
-    if cache.offloading:
-        raise Uncapturable("the cache is offloaded")
-    if not all(is_stock_method(kind, "update") for kind in _UPDATED) or any(
-        "update" in vars(part) for part in (cache, *cache.layers)
-    ):
-        raise Uncapturable("the cache's update is patched")
-    static = vars(cache.layers[0]).get("_static_cache")
-    if static and static.holds(cache):
-        return static.shapes, static.length
+    """The shapes of a cache that a static one could borrow, and its number of tokens."""
+    if reason := lending.cache_obstacle(cache):
+        raise Uncapturable(reason)
+    loan = lending.loan_of(cache.layers[0])
+    if type(loan) is _GraphLoan and loan.static.holds(cache):
+        return loan.static.shapes, loan.length()
     length = cache.get_seq_length()
-    return tuple(_shape_of(_move_out(layer), length) for layer in cache.layers), length
+    return tuple(_shape_of(lending.give_back(layer), length) for layer in cache.layers), length
 
 
 def _shape_of(layer: Any, length: int) -> LayerShape:
-    if type(layer) not in _RESIDENT_CLASSES:
+    if not lending.can_lend(layer):
         raise Uncapturable(f"the cache has a {type(layer).__name__}")
     if layer.get_seq_length() != length:
         raise Uncapturable("the cache's layers differ in length")
@@ -71,6 +60,22 @@ def _shape_of(layer: Any, length: int) -> LayerShape:
         raise Uncapturable("the cache's keys and values are not as transformers leaves them")
     batch, heads, _, key_size = keys.shape
     return LayerShape(batch, heads, key_size, values.shape[-1], keys.dtype, keys.device, window)
+
+
+def noise_cache(shapes: tuple[LayerShape, ...], length: int) -> DynamicCache:
+    """A stock cache of `length` random tokens, the same on each call. It uses no global state."""
+    generator = torch.Generator(shapes[0].device).manual_seed(0)
+    noise = functools.partial(torch.randn, generator=generator, device=generator.device)
+    cache = DynamicCache()
+    for shape in shapes:
+        layer = DynamicSlidingWindowLayer(shape.window) if shape.window else DynamicLayer()
+        keys, values = (
+            noise(shape.batch, shape.heads, length, size, dtype=shape.dtype)
+            for size in (shape.key_size, shape.value_size)
+        )
+        layer.update(keys, values)
+        cache.layers.append(layer)
+    return cache
 
 
 class _Layer(StaticLayer):
@@ -103,92 +108,51 @@ class StaticKvCache:
 
     def __init__(self, shapes: tuple[LayerShape, ...], capacity: int) -> None:
         self.shapes = shapes
+        self.capacity = capacity
         self.nbytes = capacity * sum(shape.token_bytes for shape in shapes)
         self.length = 0  # Of the cache that it holds.
         self.device_length = torch.zeros((), dtype=torch.int64, device=shapes[0].device)
         self._layers = [_Layer(shape, capacity, self.device_length) for shape in shapes]
         self.cache = Cache(layers=list(self._layers))
-        self._residents: list[weakref.ref[Any]] = []
-        self._starts: list[int] = []  # For each layer, the first token that it brought along.
+        self._lenders: list[weakref.ref[Any]] = []  # The layers of that cache.
 
     def holds(self, cache: Any) -> bool:
-        return bool([resident() for resident in self._residents] == cache.layers)
+        layers = cache.layers
+        return [lender() for lender in self._lenders] == layers and all(map(self._has, layers))
 
-    def move_in(self, cache: Any) -> None:
+    def _has(self, layer: Any) -> bool:
+        loan = lending.loan_of(layer)
+        return type(loan) is _GraphLoan and loan.static is self
+
+    def borrow(self, cache: Any) -> None:
         """Take over the keys and values of a cache that `describe` gave these shapes for."""
         if self.holds(cache):
             return
-        self.move_out()
-        length = cache.get_seq_length()
-        self._starts = [length - layer.keys.shape[-2] for layer in cache.layers]
-        for layer, own, start in zip(cache.layers, self._layers, self._starts, strict=True):
+        for lender in self._lenders:
+            if (layer := lender()) is not None and self._has(layer):
+                lending.give_back(layer)
+        self.length = length = cache.get_seq_length()
+        self._lenders = [weakref.ref(layer) for layer in cache.layers]
+        for layer, own in zip(cache.layers, self._layers, strict=True):
+            start = length - layer.keys.shape[-2]
             for source, target in ((layer.keys, own.keys), (layer.values, own.values)):
                 # A mask does not hide an earlier cache's NaN.
                 target.zero_()[:, :, start:length] = source
-        self.length = length
-        self._residents = [weakref.ref(layer) for layer in cache.layers]
-        for layer in cache.layers:
-            layer._static_cache = self
-            layer.__class__ = _RESIDENT_CLASSES[type(layer)]
-            vars(layer).update(keys=None, values=None)
-
-    def move_out(self) -> None:
-        """Give the cache that it holds, if that is still alive, tensors of its own."""
-        for resident, own, start in zip(self._residents, self._layers, self._starts, strict=False):
-            layer = resident()
-            if layer is None or vars(layer).get("_static_cache") is not self:
-                continue
-            state = vars(layer)
-            if own.is_sliding:
-                state["cumulative_length"] = self.length
-                if not state.get("record_past"):
-                    start = max(start, self.length - layer.sliding_window + 1)
-            with torch.inference_mode(False):
-                state["keys"] = own.keys[:, :, start : self.length].clone()
-                state["values"] = own.values[:, :, start : self.length].clone()
-            layer.__class__ = layer.stock_class
-            del layer._static_cache
-        self._residents = []
+            lending.lend(layer, _GraphLoan(self, own, start))
 
 
-def _move_out(layer: Any) -> Any:
-    """Make `layer` and the rest of its cache stock layers again, and return it."""
-    with lock:
-        if isinstance(layer, _Resident):
-            layer._static_cache.move_out()
-    return layer
+class _GraphLoan(lending.Loan):
+    def __init__(self, static: StaticKvCache, own: _Layer, start: int) -> None:
+        self.static = static
+        self._own = own
+        self._start = start  # The first token that the layer brought along.
 
+    def length(self) -> int:
+        return self.static.length
 
-def _on_demand(name: str) -> Any:
-    return property(
-        lambda layer: getattr(_move_out(layer), name),
-        lambda layer, value: setattr(_move_out(layer), name, value),
-    )
-
-
-class _Resident(DynamicLayer):
-    """A layer of a caller's cache, while its keys and values lie in a static one."""
-
-    _layer_type = None
-    _static_cache: StaticKvCache
-    stock_class: ClassVar[type] = DynamicLayer
-
-    keys = _on_demand("keys")
-    values = _on_demand("values")
-
-    def get_seq_length(self) -> int:
-        with lock:  # Another thread's cache may have just taken its place.
-            static = vars(self).get("_static_cache")
-            return int(static.length if static else self.get_seq_length())
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return _move_out(self).__reduce_ex__(protocol)
-
-
-class _ResidentSliding(_Resident, DynamicSlidingWindowLayer):
-    stock_class = DynamicSlidingWindowLayer
-
-    cumulative_length = _on_demand("cumulative_length")
-
-
-_RESIDENT_CLASSES = {kind.stock_class: kind for kind in (_Resident, _ResidentSliding)}
+    def tensors(self, layer: Any) -> tuple[Tensor, Tensor]:
+        own, start, end = self._own, self._start, self.length()
+        if layer.is_sliding and not vars(layer).get("record_past"):
+            start = max(start, end - layer.sliding_window + 1)
+        with torch.inference_mode(False):
+            return own.keys[:, :, start:end].clone(), own.values[:, :, start:end].clone()

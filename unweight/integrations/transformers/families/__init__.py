@@ -122,7 +122,6 @@ class Family(NamedTuple):
     adapter: Callable[[Part], LayerSpec]
     decoder: str = "Model"  # The class that holds the layers, after the prefix.
     norm_offset: float = 0.0  # What its final norm adds to its weight.
-    mixes_windows: bool = False  # It makes a mask for each kind of layer, and not one for all.
     is_hybrid: bool = False  # It has recurrent state, and takes several tokens after cached ones.
     # It overrides parts of `generate`, but only for images or for LongRoPE as our loop follows it.
     overrides_generate: bool = False
@@ -130,9 +129,7 @@ class Family(NamedTuple):
 
 # By their folders in transformers.models.
 FAMILIES = {
-    "gemma3": Family(
-        "Gemma3", _gemma3, "TextModel", 1.0, mixes_windows=True, overrides_generate=True
-    ),
+    "gemma3": Family("Gemma3", _gemma3, "TextModel", 1.0, overrides_generate=True),
     "granite": Family("Granite", _granite),
     "granitemoe": Family("GraniteMoe", _granite_moe),
     "llama": Family("Llama", _llama),
@@ -140,8 +137,8 @@ FAMILIES = {
     "mixtral": Family("Mixtral", _mixtral),
     "olmo2": Family("Olmo2", _olmo2),
     "phi3": Family("Phi3", _phi3, overrides_generate=True),
-    "qwen2": Family("Qwen2", _llama, mixes_windows=True),
-    "qwen3": Family("Qwen3", _qwen3, mixes_windows=True),
+    "qwen2": Family("Qwen2", _llama),
+    "qwen3": Family("Qwen3", _qwen3),
     "qwen3_5": Family(
         "Qwen3_5", _qwen3_5, "TextModel", 1.0, is_hybrid=True, overrides_generate=True
     ),
@@ -149,7 +146,7 @@ FAMILIES = {
         "Qwen3_5Moe", _qwen3_5_moe, "TextModel", 1.0, is_hybrid=True, overrides_generate=True
     ),
     "qwen3_moe": Family("Qwen3Moe", _qwen3_moe),
-    "smollm3": Family("SmolLM3", _smollm3, mixes_windows=True),
+    "smollm3": Family("SmolLM3", _smollm3),
 }
 _BY_HOME = {f"transformers.models.{name}.modeling_{name}": row for name, row in FAMILIES.items()}
 
