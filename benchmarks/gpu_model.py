@@ -1,8 +1,10 @@
-"""Times greedy decoding with a Llama-8B-shaped model, dense and compressed, under CUDA graphs.
+"""Times greedy decoding with a model of Llama 8B's sizes, dense and compressed, under CUDA graphs.
 
 Both run the graphs that `unweight generate` runs, and every token is read out before the next step.
-The weights are random, so it needs no download. It prints one JSON object for each batch size.
-With the argument `tune` it runs the tuner on four such layers instead, and prints the plan.
+Both have Phi-3's layer, which is Llama's with one matrix for q, k and v and one for gate and up. So
+each side runs four matmuls a layer, and they differ only in compression. The weights are random, so
+it needs no download, and a small card gets fewer layers. It prints one JSON object for each batch
+size. With the argument `tune` it runs the tuner on four Llama layers instead, and prints the plan.
 """
 
 import copy
@@ -17,7 +19,8 @@ from torch import Tensor
 
 from unweight.cuda import selection
 from unweight.integrations.models import compress_model
-from unweight.integrations.transformers.decoder.graphs import replay_step
+from unweight.integrations.transformers.decoder.graphs import MEMORY_SHARE, replay_step
+from unweight.integrations.transformers.decoder.lending import cache_argument
 from unweight.tuning import graphs
 from unweight.tuning.timing import median_seconds
 from unweight.tuning.tuner import tune
@@ -33,14 +36,29 @@ LLAMA_8B = {
     "vocab_size": 128256,
 }
 TOY = dict(zip(LLAMA_8B, (1, 64, 128, 4, 2, 100), strict=True))
-CONTEXT = 300  # With the tokens that are then added, it stays within one static cache of 512.
+BATCHES = (1, 16, 64)
+CONTEXT = 300
+CAPACITY = 512  # Of the static cache, which also holds the tokens that are then added.
 STEPS = 16  # In each timing.
 ROUNDS = 7
 
 
-def random_model(sizes: dict[str, Any], device: torch.device) -> Any:
+def fitted(sizes: dict[str, int], free_bytes: int) -> dict[str, int]:
+    """`sizes` with as many layers as fit. The vocabulary shrinks with them, to keep its share."""
+    layers, hidden, inner, heads, kv_heads, vocabulary = sizes.values()
+    kv_width = 2 * kv_heads * hidden // heads
+    weight_bytes = 2 * hidden * (2 * hidden + kv_width + 3 * inner + 2 * vocabulary // layers)
+    cache_bytes = 2 * kv_width * CAPACITY * sum(BATCHES)
+    # Our copy starts dense. Each side has its caches, and graphs take only a share of what is free.
+    layer_bytes = int(2 * weight_bytes + (2 + 1 / MEMORY_SHARE) * cache_bytes)
+    kept = gpu_rows.layers_that_fit(layers, layer_bytes, free_bytes)
+    return sizes | {"num_hidden_layers": kept, "vocab_size": vocabulary * kept // layers}
+
+
+def random_model(family: str, sizes: dict[str, Any], device: torch.device) -> Any:
     with device:
-        config = transformers.LlamaConfig(**sizes)
+        no_tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+        config = transformers.AutoConfig.for_model(family, **sizes, **no_tokens)
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
@@ -57,15 +75,17 @@ class Decoding:
     def __init__(self, model: Any, batch: int) -> None:
         config, device = model.config, model.device
         self._model, self._cache = model, transformers.DynamicCache(config=config)
+        self._cache_argument = cache_argument(model)
         torch.manual_seed(0)
         self._ids = torch.randint(config.vocab_size, (batch, 1), device=device)
-        shape = 2, batch, config.num_key_value_heads, CONTEXT, config.head_dim
+        head_size = config.hidden_size // config.num_attention_heads
+        shape = 2, batch, config.num_key_value_heads, CONTEXT, head_size
         for layer in range(config.num_hidden_layers):
             keys, values = torch.randn(shape, dtype=torch.bfloat16, device=device)
             self._cache.update(keys, values, layer)
 
     def step(self) -> Tensor:
-        inputs = {"input_ids": self._ids, "past_key_values": self._cache}
+        inputs = {"input_ids": self._ids, self._cache_argument: self._cache}
         logits: Tensor = replay_step(self._model, inputs).logits
         self._ids = logits.argmax(-1)
         self._ids.tolist()  # A server has to see each token.
@@ -95,7 +115,7 @@ def compare(dense: Any, ours: Any, batch: int, steps: int, rounds: int) -> dict[
 def tune_model(
     sizes: dict[str, Any], batch_sizes: Sequence[int], device: torch.device
 ) -> dict[str, Any]:
-    model = compressed(random_model(sizes, device), huffman_every=2)
+    model = compressed(random_model("llama", sizes, device), huffman_every=2)
     ones = partial(torch.ones, device=device)
     steps = {
         batch: partial(
@@ -126,14 +146,18 @@ def main(mode: str | None, toy: bool) -> None:
         figures = {"Tokens/s before": before, "Tokens/s after": after, "plan": tuned["plan"]}
         gpu_rows.emit(launcher, "The tuner", figures)
         return
-    dense = random_model(TOY if toy else LLAMA_8B, device)
+    whole = TOY if toy else LLAMA_8B
+    sizes = fitted(whole, torch.cuda.mem_get_info(device)[0])
+    layers = f"{sizes['num_hidden_layers']} of {whole['num_hidden_layers']}"
+    dense = random_model("phi3", sizes, device)
     for form, huffman_every in (("palette", 0), ("every other layer Huffman", 2)):
         ours = compressed(dense, huffman_every)
-        for batch in (1,) if toy else (1, 16, 64):
+        for batch in (1,) if toy else BATCHES:
             row = compare(dense, ours, batch, *((1, 1) if toy else (STEPS, ROUNDS)))
             if not row["Logits differ by"] < (0.02 if toy else 0.2):
                 raise click.ClickException(f"the logits differ from the dense model's: {row}")
-            gpu_rows.emit(launcher, "A model beside dense", {"Weights": form} | row)
+            labels = {"Layers": layers, "Weights": form}
+            gpu_rows.emit(launcher, "A model beside dense", labels | row)
         del ours
 
 

@@ -64,11 +64,15 @@ def steps(phase: str, backend: str) -> list[Step]:
         reason = "" if tool else "compute-sanitizer is not installed"
         tools = ("memcheck", "synccheck", "racecheck")
         return [Step(name, 20, [*flags, name, *check], False, reason) for name in tools]
+    if phase == "layers":
+        # Most other cards use Triton, so a Hopper card times that too.
+        triton = ["env", "UNWEIGHT_BACKEND=triton", *script("layers", "--brief")]
+        others = [Step("Triton layers", 30, triton)] if backend == "hopper" else []
+        return [Step("layers", 80, script("layers")), *others]
     tests = [*module, "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "-m", "gpu"]
     no_vllm = "" if importlib.util.find_spec("vllm") else "vLLM is not installed"
     table = (
         Step("selfcheck", 70, script("selfcheck")),
-        Step("layers", 80, script("layers")),
         Step("model", 120, script("model")),
         Step("tests", 80, [*tests, str(ROOT / "tests" / "cuda")], prints_rows=False),
         Step("tuner", 40, script("model", "tune")),

@@ -8,6 +8,8 @@ import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import click
+
 from unweight.cuda import selection
 from unweight.cuda.driver import Device
 from unweight.cuda.launchers import Launcher
@@ -15,6 +17,8 @@ from unweight.errors import UnweightError
 
 if TYPE_CHECKING:
     import torch
+
+RESERVED_BYTES = 2 << 30  # For contexts, kernels, workspaces and activations.
 
 
 def emit(launcher: Launcher, table: str, figures: Mapping[str, Any]) -> None:
@@ -38,6 +42,14 @@ def device() -> "torch.device":
     import torch
 
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def layers_that_fit(wanted: int, layer_bytes: int, free_bytes: float) -> int:
+    """How many of the wanted layers a benchmark can hold, if each costs it `layer_bytes`."""
+    layers = min(wanted, int((free_bytes - RESERVED_BYTES) // layer_bytes))
+    if layers < 1:
+        raise click.ClickException("the GPU has too little free memory for one layer")
+    return layers
 
 
 def describe_machine() -> dict[str, Any]:

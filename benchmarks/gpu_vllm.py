@@ -1,7 +1,8 @@
 """The GPU report's vLLM phase: memory and decode speed, dense and with `--quantization unweight`.
 
-The model has random weights, and a few layers of Llama 3 8B's shape. Each engine runs under CUDA
-graphs, in a process of its own. The last also uses vLLM's compiler, which takes long to start.
+The model has random weights, and 16 layers of Llama 3 8B's shape, or as many as fit the card. With
+only a few, a fast card would wait for vLLM's scheduler. Each engine runs under CUDA graphs, in a
+process of its own. The last also uses vLLM's compiler, which takes long to start.
 """
 
 import json
@@ -19,6 +20,8 @@ import torch
 from unweight.cuda import selection
 from unweight.torch.backends.cpu import processor_name
 
+import gpu_rows
+
 SETTINGS = {
     "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -30,6 +33,8 @@ SETTINGS = {
     "VLLM_NO_USAGE_STATS": "1",
 }
 PROMPT_TOKENS = 32
+MAX_TOKENS = 128  # Of a sequence.
+MEMORY_SHARE = 0.8  # Of the GPU's free memory, for an engine.
 # The mean difference of log-probabilities. BF16 has steps of 1/32 at this model's largest logits,
 # and a wrong matrix gives more than 1.
 TOLERANCE = 0.1
@@ -42,9 +47,10 @@ class Size(NamedTuple):
     layers: int
     batches: tuple[int, ...]
     new_tokens: int
+    share_of_card: float = MEMORY_SHARE  # As vLLM counts it: of all the memory, free or not.
 
 
-FULL = Size(4096, 14336, 32000, 4, (1, 16, 64, 256), 64)
+FULL = Size(4096, 14336, 32000, 16, (1, 16, 64, 256), 64)
 TOY = Size(512, 512, 256, 1, (1, 2), 3)
 
 
@@ -53,6 +59,17 @@ class Result(NamedTuple):
     logprobs: list[float]  # Of a prompt.
     kv_cache_tokens: int
     labels: dict[str, str]
+
+
+def fitted(size: Size, free_bytes: int, total_bytes: int) -> Size:
+    """`size` with as many layers as a dense engine can hold, with the largest batch's KV cache."""
+    kv_width, usable_bytes = size.hidden // 2, MEMORY_SHARE * free_bytes
+    weights = size.hidden * (2 * size.hidden + kv_width + 3 * size.inner)
+    layer_bytes = 2 * (weights + kv_width * MAX_TOKENS * max(size.batches))
+    embedding_and_head_bytes = 2 * 2 * size.vocabulary * size.hidden
+    left_bytes = usable_bytes - embedding_and_head_bytes
+    layers = gpu_rows.layers_that_fit(size.layers, layer_bytes, left_bytes)
+    return size._replace(layers=layers, share_of_card=usable_bytes / total_bytes)
 
 
 def write_model(folder: Path, size: Size) -> None:
@@ -85,9 +102,9 @@ def measure(folder: Path, size: Size, quantization: str | None, is_compiled: boo
         quantization=quantization,
         skip_tokenizer_init=True,
         enable_prefix_caching=False,
-        max_model_len=128,
+        max_model_len=MAX_TOKENS,
         max_num_seqs=max(size.batches),
-        gpu_memory_utilization=0.8,
+        gpu_memory_utilization=size.share_of_card,
         enforce_eager=not is_gpu,
         compilation_config=compilation if is_gpu else {"custom_ops": ["none"]},
     )
@@ -152,7 +169,7 @@ def compare(found: list[float], expected: list[float], sides: str) -> float:
 @click.option("--toy", is_flag=True, help="Use a model small enough for a CPU.")
 def main(toy: bool) -> None:
     """Compare vLLM with and without --quantization unweight."""
-    size = TOY if toy else FULL
+    size = TOY if toy else fitted(FULL, *torch.cuda.mem_get_info())
     with tempfile.TemporaryDirectory() as temporary:
         os.environ.update(SETTINGS)
         os.environ.setdefault("VLLM_CACHE_ROOT", f"{temporary}/cache")
@@ -164,7 +181,7 @@ def main(toy: bool) -> None:
             packed = in_own_process(measure, folder, size, "unweight", is_compiled)
             error = compare(packed.logprobs, dense.logprobs, "Unweight and dense vLLM")
             for batch in size.batches:
-                figures: dict[str, Any] = {"Batch": batch}
+                figures: dict[str, Any] = {"Layers": size.layers, "Batch": batch}
                 if not is_compiled:  # Or the two would not be alike.
                     figures["Dense tokens/s"] = round(dense.tokens_per_second[batch], 1)
                     figures["Dense KV cache tokens"] = dense.kv_cache_tokens

@@ -1,6 +1,7 @@
 """scripts/gpu-report: its benchmark phases at toy sizes, and phases that fail."""
 
 import contextlib
+import functools
 import importlib
 import io
 import json
@@ -11,13 +12,17 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import click
 import pytest
+import torch
 from click.testing import CliRunner
 
 from unweight.cuda import selection
 from unweight.cuda.variants import VARIANTS
 from unweight.errors import UnweightError
 from unweight.tuning import graphs
+
+from ptx.graphs import Graphs
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 MACHINE = {"card": "a card", "backend": "hopper"}
@@ -48,6 +53,10 @@ def in_the_executor(report, stand_in_graphs, monkeypatch):
     """Runs each step's own command line in this process, at toy sizes."""
 
     def execute(command, seconds, work):
+        if command[0] == "env":
+            _, setting, *command = command
+            monkeypatch.setenv(*setting.split("="))
+            monkeypatch.setattr(selection, "_launchers", {})
         _, script, *arguments = command
         has_sizes = not script.endswith(("gpu_rows.py", "gpu_selfcheck.py"))
         monkeypatch.setattr(sys, "argv", [script, *arguments, *["--toy"] * has_sizes])
@@ -71,6 +80,7 @@ def in_the_executor(report, stand_in_graphs, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["executor"], indirect=True)
 @pytest.mark.parametrize(
     ("phase", "backend", "variant"),
@@ -85,13 +95,54 @@ def in_the_executor(report, stand_in_graphs, monkeypatch):
 def test_a_phase_at_toy_sizes(report, in_the_executor, phase, backend, variant):
     os.environ["UNWEIGHT_BACKEND"] = backend
     result, phases = run(report, phase)
-    assert (result.exit_code, list(phases), phases[phase]["outcome"]) == (0, [phase], "passed")
+    assert result.exit_code == 0 and {each["outcome"] for each in phases.values()} == {"passed"}
+    if (phase, backend) == ("layers", "hopper"):
+        (row,) = phases.pop("Triton layers")["rows"]
+        assert (row["backend"], row["table"]) == ("triton", "A layer beside cuBLAS")
+    assert list(phases) == [phase]
     rows = phases[phase]["rows"]
     assert any(variant in row["variant"] for row in rows)
     assert (rows[0]["card"], rows[0]["backend"]) == ("PTX executor", backend)
     assert f"| PTX executor | {backend} | " in Path("out/report.md").read_text()
     if phase == "selfcheck":
         assert len(rows) == len(VARIANTS["hopper"]) + len(VARIANTS["triton"])
+    if phase == "model":
+        assert {row["Layers"] for row in rows} == {"1 of 1"}
+
+
+@pytest.mark.parametrize("target", ["executor"], indirect=True)
+def test_both_sides_of_the_model_run_the_same_matmuls(report, stand_in_graphs, torch_device):
+    phase = importlib.import_module("gpu_model")
+    dense = phase.random_model("phi3", phase.TOY, torch_device)
+    counts = []
+    for model in (dense, phase.compressed(dense)):
+        with torch.no_grad():
+            phase.Decoding(model, 1).step()
+        graph = max(stand_in_graphs.live, key=lambda graph: len(graph.launches))
+        ours = [name for name, _, _ in graph.launches].count("matmul")
+        counts.append(
+            ([func for func, _ in graph.operators].count(torch.ops.aten.mm.default), ours)
+        )
+    assert counts == [(5, 0), (0, 5)]  # The layer's four, and the head.
+
+
+@pytest.mark.parametrize(("gigabytes", "is_whole"), [(7, False), (23, False), (79, True)])
+def test_the_models_fit_the_free_memory(report, gigabytes, is_whole):
+    model, vllm = map(importlib.import_module, ("gpu_model", "gpu_vllm"))
+    free = gigabytes * 10**9
+    sizes = model.fitted(model.LLAMA_8B, free)
+    weights = model.random_model("phi3", sizes, torch.device("meta")).get_memory_footprint()
+    assert (sizes == model.LLAMA_8B) is is_whole and free / 4 < 2 * weights < free * 0.6
+    size = vllm.fitted(vllm.FULL, free, 80 * 10**9)
+    assert size.share_of_card * 80 == pytest.approx(0.8 * gigabytes)
+    assert (size.layers == vllm.FULL.layers) is (gigabytes > 7)
+    assert size.layers * weights / sizes["num_hidden_layers"] < 0.8 * free
+
+
+def test_a_card_too_full_for_one_layer(report):
+    model = importlib.import_module("gpu_model")
+    with pytest.raises(click.ClickException, match="too little free memory"):
+        model.fitted(model.LLAMA_8B, 3 * 10**9)
 
 
 @pytest.mark.parametrize("target", ["executor"], indirect=True)
@@ -99,6 +150,14 @@ def test_a_wrong_answer_is_not_timed(report, in_the_executor, target, monkeypatc
     monkeypatch.setattr(target.stand_in, "cuLaunchKernelEx", lambda *_: None)
     result, phases = run(report, "layers")
     assert (result.exit_code, phases["layers"]["rows"]) == (1, [])
+
+
+def test_each_candidate_is_timed_in_a_graph_of_its_own(monkeypatch):
+    gpu, counts = Graphs(monkeypatch), {name: torch.zeros(1) for name in "ab"}
+    candidates = {name: functools.partial(count.add_, 1) for name, count in counts.items()}
+    assert graphs.graph_seconds(candidates, rounds=2, replays=3).keys() == counts.keys()
+    assert gpu.captures == 2 and gpu.replays >= 2 * 2 * 3
+    assert [*map(int, counts.values())] == 2 * [1 + gpu.replays // 2]  # And the rehearsal.
 
 
 def test_a_figure_needs_a_kernel_that_ran(report, executor, trusted_kernels):
@@ -161,7 +220,7 @@ def test_phases_that_all_hang_share_nine_minutes(report, monkeypatch):
     monkeypatch.setattr(report.shutil, "which", lambda name, path: name)
     monkeypatch.setattr(report.importlib.util, "find_spec", lambda name: True)
     run(report)
-    assert (len(limits), now[0] < 540) == (9, True)
+    assert (len(limits), now[0] < 540) == (10, True)
     assert min(limits) > 10
 
 
