@@ -129,14 +129,16 @@ def test_a_real_mixture_of_experts_replays_its_step(
     kinds = {"gather", "matmul_t16", "grouped_gated_t16", "grouped_t16"}
     assert launched == {f"triton_{kind}" for kind in kinds}
     if stand_in_graphs:
-        # q, k and v; o; the experts' gate and up; their down; the head.
-        one_step = ["gather", "matmul", "matmul", "grouped", "grouped", "matmul"]
+        # The embedding; q, k and v; o; the experts' gate and up; their down; the head.
+        one_step = ["decode", "matmul", "matmul", "grouped", "grouped", "matmul"]
         assert [name for name, _, _ in stand_in_graphs.replayed_launches] == 2 * one_step
     before = dense(IDS).logits
     dense.model.layers[0].block_sparse_moe.experts.down_proj.zero_()
     assert (dense(IDS).logits - before).norm() > 0.1 * before.norm()  # The experts count.
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("probes")
 @pytest.mark.parametrize(("family", "resident"), [("llama", "huffman"), ("granitemoe", "palette")])
 def test_generate(family, resident, torch_device, stand_in_graphs):
     dense = make(family, **TINY)

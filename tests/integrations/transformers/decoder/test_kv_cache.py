@@ -164,6 +164,15 @@ def test_a_patched_update_is_called(kind):
     assert unweight.explain(ours).reason == f"{kind.__name__}.update is patched"
 
 
+@pytest.mark.parametrize("flag", ["record_past", "a_later_mode"])
+def test_a_layer_in_a_mode_that_the_engine_does_not_know(flag):
+    ours, dense = pair("mistral")
+    cache = prefill(ours, IDS[:, :5])
+    setattr(cache.layers[1], flag, True)
+    assert_near(step(ours, cache, IDS[:, 5:6]), dense(IDS[:, :6]).logits[:, 5:])
+    assert unweight.explain(ours).reason == f"a layer of the cache has {flag} set"
+
+
 def test_threads_continue_copies_of_one_prefix():
     ours, _ = pair("gemma3")
     expected = step(ours, prefill(ours, IDS[:, :40]), IDS[:, 40:])

@@ -22,9 +22,9 @@ from unweight.integrations.transformers.families import is_known_decoder
 from unweight.torch.fusion.cuda_graph import Graph, Uncapturable
 from unweight.torch.fusion.qkv import with_fused_qkv
 from unweight.torch.guard.plain import stand_in
+from unweight.torch.guard.probe import complaint, relative_error
 
 _FOLDED = "unweight_folded"  # Our attention function's name in transformers' registry.
-_TOLERANCE = 0.03  # Of an output's norm. Rounding to BF16 in another order gives a tenth of it.
 
 
 class GraphStep:
@@ -120,9 +120,8 @@ class GraphStep:
 def _compare(name: str, found: Any, expected: Any) -> None:
     if not isinstance(expected, Tensor):
         raise Uncapturable(f"the model's {name} is not a tensor, nor the cache that it was given")
-    error, size = (float(x.norm()) for x in (found.float() - expected, expected.float()))
-    if not error <= _TOLERANCE * size:
-        raise Uncapturable(f"a captured step's {name} differs from that of the model's own forward")
+    if fault := complaint(relative_error(found, expected)):
+        raise Uncapturable(f"in a probe, the captured step's {name} {fault}")
 
 
 def _with_attention(root: Any, replace: Callable[[nn.Module], Any]) -> Any:

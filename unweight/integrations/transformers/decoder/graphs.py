@@ -17,6 +17,7 @@ from transformers.cache_utils import DynamicCache
 from unweight.integrations.transformers.decoder import lending, static_cache
 from unweight.integrations.transformers.decoder.attachments import CAPTURED_OUTPUTS, attachment
 from unweight.integrations.transformers.decoder.graph_step import GraphStep
+from unweight.integrations.transformers.decoder.lending import CACHE_NAMES
 from unweight.integrations.transformers.decoder.static_cache import LayerShape
 from unweight.integrations.transformers.families import is_known_decoder
 from unweight.torch.explain import record
@@ -34,9 +35,9 @@ MIN_CAPACITY = 256
 MAX_GRAPHS = 8  # For each model. The one that was used longest ago goes first.
 MEMORY_SHARE = 1 / 4  # Of what other tensors leave free, for all of a model's static caches.
 
-_CACHE_NAMES = ("cache", "past_key_values")
-_INPUTS = frozenset(("input_ids", "position_ids", "attention_mask", *_CACHE_NAMES))
+_INPUTS = frozenset(("input_ids", "position_ids", "attention_mask", *CACHE_NAMES))
 _INTEGERS = (torch.int64, torch.int32)
+_FIXED_ROPES = frozenset(("default", "linear", "llama3", "proportional", "yarn"))
 
 
 class _Steps:
@@ -93,8 +94,9 @@ def _module_obstacle(root: nn.Module) -> str | None:
             return f"{path} is compiled"
         if module.training:
             return f"{path} is in training mode"
-        if any(name in str(state.get("rope_type")) for name in ("dynamic", "longrope")):
-            return f"{path} chooses its frequencies on the host"
+        ropes = state.get("rope_type", "default")  # Or one for each kind of layer.
+        if not _FIXED_ROPES.issuperset(ropes.values() if isinstance(ropes, dict) else [ropes]):
+            return f"{path} may choose its frequencies on the host"
     return None
 
 
@@ -145,7 +147,7 @@ def replay_step(root: Any, inputs: dict[str, Any]) -> Any:
     if the call must run eagerly, and the cache is then as it was.
     """
     ids, positions, mask = map(inputs.get, ("input_ids", "position_ids", "attention_mask"))
-    (cache_name, *others) = [name for name in _CACHE_NAMES if inputs.get(name) is not None]
+    (cache_name, *others) = [name for name in CACHE_NAMES if inputs.get(name) is not None]
     if others or not isinstance(ids, Tensor):
         raise Uncapturable("the model is given no input_ids, or two caches")
     if torch.is_grad_enabled():
@@ -177,7 +179,7 @@ def replay_step(root: Any, inputs: dict[str, Any]) -> Any:
 def _is_decode_step(inputs: dict[str, Any]) -> bool:
     ids = inputs.get("input_ids")
     tokens = inputs.get("inputs_embeds") if ids is None else ids
-    caches = (inputs.get(name) for name in _CACHE_NAMES)
+    caches = (inputs.get(name) for name in CACHE_NAMES)
     # Other kinds of cache may count their tokens on the GPU, and are refused later.
     return getattr(tokens, "shape", ())[1:2] == (1,) and any(
         cache is not None and (type(cache) is not DynamicCache or _has_tokens(cache))

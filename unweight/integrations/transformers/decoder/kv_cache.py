@@ -55,13 +55,10 @@ def states_of(cache: Any, mixers: Sequence[Attention | DeltaNet], batch: int) ->
 
     states: list[LayerState] = []
     for layer, mixer in zip(layers, mixers, strict=False):
-        state = vars(layer)
-        if state.get("record_past"):
-            raise Unsupported("the cache records its past, so as to roll back")
-        loan = lending.loan_of(layer)
+        loan, window = lending.loan_of(layer), vars(layer).get("sliding_window", 0)
         if isinstance(mixer, DeltaNet):
             states.append(_recurrent_state(layer, mixer, batch))
-        elif type(loan) is _EngineLoan and loan.cache.window == state.get("sliding_window", 0):
+        elif type(loan) is _EngineLoan and loan.cache.window == window:
             states.append(loan.cache)
         else:
             states.append(_borrow(lending.give_back(layer), mixer, batch))

@@ -8,6 +8,7 @@ again. So no one outside ever holds a view of that memory.
 import inspect
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Container
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -19,6 +20,8 @@ from transformers.cache_utils import (
 )
 
 from unweight.torch.guard.patches import is_stock_method
+
+CACHE_NAMES = ("cache", "past_key_values")  # transformers is renaming the second to the first.
 
 # Threads often copy one cached prefix at once, and their caches take turns in one graph.
 lock = threading.RLock()
@@ -57,12 +60,16 @@ class Loan(ABC):
 
 
 def cache_argument(model: Any) -> str:
-    """The name by which `model` takes its cache, which transformers is changing."""
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    """The name by which `model` takes its cache."""
+    new, old = CACHE_NAMES
+    return new if new in inspect.signature(model.forward).parameters else old
 
 
-def cache_obstacle(cache: Any) -> str | None:
-    """Why no fast path may update `cache` in place of its own methods."""
+def cache_obstacle(cache: Any, known_flags: Container[str] = ()) -> str | None:
+    """Why a fast path may not update `cache` in place of its own methods.
+
+    A flag that is set on a layer is a mode of updating it, which the caller must know.
+    """
     if type(cache) is not DynamicCache:
         return f"the cache is a {type(cache).__name__}"
     if cache.offloading:
@@ -70,8 +77,12 @@ def cache_obstacle(cache: Any) -> str | None:
     for kind, name in _UPDATES:
         if not is_stock_method(kind, name) or name in vars(cache):
             return f"{kind.__name__}.{name} is patched"
-    if not all(map(_UPDATE_NAMES.isdisjoint, map(vars, cache.layers))):
-        return "a layer of the cache has its own update"
+    for state in map(vars, cache.layers):
+        if not _UPDATE_NAMES.isdisjoint(state):
+            return "a layer of the cache has its own update"
+        for name, value in tuple(state.items()):
+            if value is True and name != "is_initialized" and name not in known_flags:
+                return f"a layer of the cache has {name} set"
     return None
 
 

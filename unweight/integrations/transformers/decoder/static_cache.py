@@ -40,7 +40,7 @@ class LayerShape(NamedTuple):
 
 def describe(cache: Any) -> tuple[tuple[LayerShape, ...], int]:
     """The shapes of a cache that a static one could borrow, and its number of tokens."""
-    if reason := lending.cache_obstacle(cache):
+    if reason := lending.cache_obstacle(cache, ["record_past"]):
         raise Uncapturable(reason)
     loan = lending.loan_of(cache.layers[0])
     if type(loan) is _GraphLoan and loan.static.holds(cache):
