@@ -263,6 +263,24 @@ def test_force_spares_a_plain_base_but_not_a_mere_copy(cli, make):
     cli("decompress", "other", "-o", "copy", "--force")
 
 
+def test_force_spares_a_checkpoint_in_a_base_that_is_a_whole_run(cli, make):
+    make(0, "root")
+    make(1, "run/delta", "run")
+    make(5, "other")
+    assert "is a base of" in cli.error("decompress", "other", "-o", "run/c0", "--force")
+    cli("decompress", "root", "-o", "run/c0", "--force")
+    cli("decompress", "other", "-o", "run/c1", "--force")
+    cli("verify", "run/delta")
+
+
+def test_force_spares_a_base_that_serves_only_in_part(cli, make, tmp_path):
+    make(5, "other")
+    write_folder(tmp_path / "base", files_at(0))
+    make(1, "delta", "base")
+    flip_bit(tmp_path / "base/model.safetensors", -9)
+    assert "is a base of" in cli.error("decompress", "other", "-o", "base", "--force")
+
+
 def test_work_grows_with_the_number_of_files(cli, tmp_path):
     def calls(count):
         for step in range(2):

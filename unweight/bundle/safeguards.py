@@ -9,7 +9,7 @@ from pathlib import Path
 from unweight.bundle.base import Base
 from unweight.bundle.checkpoint import Checkpoint, is_bundle
 from unweight.bundle.hub import Location
-from unweight.bundle.link import Link, Span
+from unweight.bundle.link import Link, Span, spread
 from unweight.bundle.output import holds
 from unweight.bundle.reader import Bundle, BundledCheckpoint, chain_of, open_candidate
 from unweight.bundle.search import MAX_CHAIN_DELTAS, Rules
@@ -92,53 +92,58 @@ def check_dependents_served(target: Path, staged: Path) -> None:
     shelf = Shelf(final.parent)
     old = Entry.read(final) if is_bundle(final) else None
     for link in _recorded_links(entry.path for entry in shelf.entries.values() if entry.base):
-        if link.path == final:
-            continue
-        if recorded := [path for path in link.recorded_paths if holds(final, path)]:
-            inside = Path(os.path.relpath(recorded[0], final))
-            new = staged if is_bundle(staged) else staged / inside
-            is_lost = _verdict(link, recorded[0], link.sample) is not False
-            is_lost = is_lost and not _serves(link, new)
-            is_lost = is_lost and _verdict(link, recorded[0], link.spans) is not False
-        elif old and old.may_serve(link):
-            is_lost = _is_lost_without(link, final, staged)
-        else:
-            continue
-        if is_lost:
+        if link.path != final and _would_be_lost(link, final, old, staged):
             raise UnweightError(
                 f"{target}: is a base of {link.folder}, which the new content would not restore; "
                 "choose another output"
             )
 
 
-def _is_lost_without(link: Link, old: Path, staged: Path) -> bool:
-    """Whether a delta would miss a bundle beside it, to which its record does not point."""
-    if (verdict := _verdict(link, old, link.sample)) is False:
+def _would_be_lost(link: Link, final: Path, entry: Entry | None, staged: Path) -> bool:
+    """Whether a delta needs `final`, whose manifest is `entry`, and `staged` would not do."""
+    old, new, spans, is_recorded = final, staged, link.spans, True
+    if inside := next((path for path in link.recorded_paths if holds(final, path)), None):
+        old = inside
+        new = staged if is_bundle(staged) else staged / os.path.relpath(inside, final)
+    elif entry:
+        if not entry.may_serve(link):
+            return False
+        is_recorded = False
+    else:  # Its base may be the folder of a whole run.
+        above = [path for path in link.recorded_paths if holds(path, final)]
+        prefixes = tuple(Path(os.path.relpath(final, path)).as_posix() + "/" for path in above)
+        spans = [s for s in spans if any((t.file or "").startswith(prefixes) for t in s.tensors)]
+    if not spans:
         return False
-    if is_bundle(staged) and _serves(link, staged):
+    sampled = set(_verdicts(link, old, link.sample if spans is link.spans else spread(spans, 3)))
+    if False in sampled and not (is_recorded and True in sampled):
+        return False
+    if is_bundle(new) and _serves(link, new, link.spans):
+        return False
+    if is_recorded and not is_bundle(new) and _serves(link, new, spans):
         return False
     with closing(Bundle(link.folder, salvage=True)) as delta:
-        found, is_served = delta.bases(), delta.is_served
-    is_served_without = is_served and all(base.path != old for base in found)
+        found = [base.path for base in delta.bases()] if delta.is_served else []
+    has_another = bool(found) and not any(holds(final, p) or holds(p, final) for p in found)
+    if sampled != {True} or not all(_verdicts(link, old, spans)):
+        return not has_another  # It is damaged, but some files may yet be salvaged through it.
     # A plain folder may be an original, which is to be deleted now that `old` holds it.
-    if is_served_without and (verdict is None or is_bundle(found[0].path)):
-        return False
-    return _verdict(link, old, link.spans) is not False
+    return is_recorded or not (has_another and is_bundle(found[0]))
 
 
-def _verdict(link: Link, path: Path, spans: list[Span]) -> bool | None:
-    """Whether the model or bundle at `path` gives those spans. None if it cannot be read."""
+def _verdicts(link: Link, path: Path, spans: list[Span]) -> Iterator[bool | None]:
+    """Whether the model or bundle at `path` gives each span. None is for damage."""
     try:
         with closing(_open(path, link)) as base:
-            return not link.differs_from(base, spans)
+            yield from (not link.differs_from(base, [span]) for span in spans)
     except UnweightError:
-        return None
+        yield None
 
 
-def _serves(link: Link, path: Path) -> bool:
-    """Whether `path` gives all that a delta needs, with no help from that delta."""
+def _serves(link: Link, path: Path, spans: list[Span]) -> bool:
+    """Whether `path` gives those spans, with no help from the delta that needs them."""
     with suppress(UnweightError), closing(_open(path, link)) as base:
-        if not link.differs_from(base, link.sample) and not link.differs_from(base, link.spans):
+        if not link.differs_from(base, spans):
             below = [below.model.location.path for below in chain_of(base.model)]
             return len(below) < MAX_CHAIN_DELTAS and not any(holds(link.path, p) for p in below)
     return False

@@ -102,7 +102,9 @@ class Search:
             with suppress(UnweightError):
                 return self.top.read(span)
         with self._lock:
-            self._run_once()
+            if not self._has_run:
+                self._run()
+                self._has_run = True
             for link in self._links:
                 link.failed.clear()
             while not self._refusal:
@@ -139,11 +141,6 @@ class Search:
         for candidate in list(self._opened.values()):
             if isinstance(candidate, Candidate):
                 candidate.base.close()
-
-    def _run_once(self) -> None:
-        if not self._has_run:
-            self._run()
-            self._has_run = True
 
     def _count_failures(self) -> int:
         return sum(len(link.failed) for link in self._links)
