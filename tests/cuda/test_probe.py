@@ -7,9 +7,10 @@ import torch
 
 import unweight
 from unweight.torch import backends
-from unweight.torch.guard import probe
 
 from tensors import ROUTINGS, Mlp, dense_experts, normal
+
+pytestmark = pytest.mark.usefixtures("probes")
 
 CHOSEN = ROUTINGS["one token"]
 CASES = {
@@ -26,7 +27,6 @@ CASES = {
 def test_the_probe_refuses_only_a_wrong_kernel(backend, torch_device, kernel, factor, monkeypatch):
     right = getattr(backends.cuda, kernel)
     monkeypatch.setattr(backends.cuda, kernel, lambda *arguments: factor * right(*arguments))
-    monkeypatch.setattr(probe, "_by_kind", {})
     dense, inputs = CASES[kernel]()
     ours = unweight.compress_model(copy.deepcopy(dense)).to(torch_device)
     actual, expected = ours(*(t.to(torch_device) for t in inputs)).cpu(), dense(*inputs)
