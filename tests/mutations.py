@@ -8,6 +8,7 @@ import contextlib
 import copy
 import functools
 import gc
+import re
 import sys
 from pathlib import Path
 from types import CodeType, FunctionType
@@ -63,7 +64,7 @@ def _changes(statement):
         for name in dict.fromkeys(node.id for node in stored if isinstance(node, ast.Name)):
             yield f"{line}; {name} = {name} * 1.07"
         yield "pass"
-    if " + " in line:
+    if " + " in re.sub(r"\[.*\]", "", line):  # In a slice it can leave no heads, and crash torch.
         yield line.replace(" + ", " - ", 1)
 
 

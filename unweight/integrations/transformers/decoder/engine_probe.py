@@ -221,7 +221,8 @@ def _states(held: Any) -> list[Tensor]:
     """What a layer of a cache holds. The layers must be able to go on from the engine's."""
     if hasattr(held, "recurrent_states"):
         return [held.conv_states[0].flatten(), held.recurrent_states[0].flatten()]
-    return [held.keys.flatten(), held.values.flatten()]
+    length = torch.tensor([held.get_seq_length()], device="cpu")
+    return [held.keys.flatten(), held.values.flatten(), length]
 
 
 def _is_near_tie(mixture: spec.MixtureOfExperts, x: Tensor) -> Tensor:
