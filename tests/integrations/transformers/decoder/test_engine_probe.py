@@ -104,7 +104,7 @@ def test_each_change_that_moves_a_block_is_caught(family, record_property):
                 if moved <= 0.05:
                     continue
                 model = copy.deepcopy(ours)
-                with suppress(IndexError):  # The layer path cannot take routes that are floats.
+                with suppress(IndexError, RuntimeError):  # Some break the layer path's types.
                     model(IDS[:1, :2], use_cache=False)
                 report = unweight.explain(model)
                 if report.path == "native":

@@ -18,11 +18,8 @@ from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, DynamicSlidingWindowLayer
 from transformers.integrations import hub_kernels
 
-from unweight.integrations.transformers.decoder.engine_step import (
-    CACHE_NAMES,
-    Arguments,
-    run_layers,
-)
+from unweight.integrations.transformers.decoder.engine_step import Arguments, run_layers
+from unweight.integrations.transformers.decoder.lending import CACHE_NAMES
 from unweight.torch.engine import spec
 from unweight.torch.engine.model import NativeModel, Positions
 from unweight.torch.guard import probe
@@ -220,9 +217,11 @@ def _errors(actual: Tensor, expected: Tensor, x: Tensor) -> Tensor:
 def _states(held: Any) -> list[Tensor]:
     """What a layer of a cache holds. The layers must be able to go on from the engine's."""
     if hasattr(held, "recurrent_states"):
-        return [held.conv_states[0].flatten(), held.recurrent_states[0].flatten()]
-    length = torch.tensor([held.get_seq_length()], device="cpu")
-    return [held.keys.flatten(), held.values.flatten(), length]
+        tensors = held.conv_states[0], held.recurrent_states[0]
+        length = getattr(held, "cumulative_length_linear", 0)  # transformers 5.17 keeps no count.
+    else:
+        tensors, length = (held.keys, held.values), held.get_seq_length()
+    return [torch.as_tensor(state, device="cpu").flatten() for state in (*tensors, length)]
 
 
 def _is_near_tie(mixture: spec.MixtureOfExperts, x: Tensor) -> Tensor:

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from unweight import _native
 from unweight.integrations.transformers.decoder import kv_cache
 from unweight.integrations.transformers.decoder.attachments import CAPTURED_OUTPUTS
+from unweight.integrations.transformers.decoder.lending import CACHE_NAMES
 from unweight.torch.engine.model import LayerState, NativeModel, Positions
 from unweight.torch.engine.spec import Attention, Unsupported
 from unweight.torch.engine.tensors import check_tensor
 
 Arguments = dict[str, Any]
 
-CACHE_NAMES = ("cache", "past_key_values")  # transformers is renaming the second to the first.
 # The arguments of a layer that the engine uses, or that make no difference under sdpa.
 _KNOWN_ARGUMENTS = frozenset(
     ("attention_mask", "position_embeddings", *CACHE_NAMES, *CAPTURED_OUTPUTS)
