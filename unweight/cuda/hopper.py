@@ -10,7 +10,7 @@ from unweight.cuda.driver import Device
 from unweight.cuda.grouped import GroupedMatmul, Groups, Router
 from unweight.cuda.huffman import HuffmanDecoder
 from unweight.cuda.kernel import MAX_PREPARED, TENSOR_MAP_BYTES, Kernel, Launch, tensor_map
-from unweight.cuda.matmul import MAX_MATRICES, Matmul, PreparedMatmul
+from unweight.cuda.matmul import Matmul, PreparedMatmul
 from unweight.cuda.schedule import Schedule, choose, kernels_to_tune, split
 from unweight.cuda.tiles import TILE_ROWS, TiledMatrix
 from unweight.cuda.variants import (
@@ -18,6 +18,7 @@ from unweight.cuda.variants import (
     HOPPER_DECODE,
     HOPPER_GROUPED_MATMULS,
     HUFFMAN_DECODER,
+    MAX_MATRICES,
     ROUTER,
     VARIANTS,
     HopperVariant,

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from unweight.cuda.tiles import TiledMatrix
+from unweight.cuda.variants import MAX_MATRICES
 from unweight.cuda.workspace import Allocate
-
-MAX_MATRICES = 3  # Enough for q, k and v.
 
 
 class Matmul(NamedTuple):

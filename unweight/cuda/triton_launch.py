@@ -11,10 +11,11 @@ from unweight.cuda.driver import Device
 from unweight.cuda.grouped import GroupedMatmul, Router
 from unweight.cuda.huffman import HuffmanDecoder
 from unweight.cuda.kernel import MAX_PREPARED, Kernel, Launch
-from unweight.cuda.matmul import MAX_MATRICES, Matmul, PreparedMatmul
+from unweight.cuda.matmul import Matmul, PreparedMatmul
 from unweight.cuda.tiles import INPUT_ALIGNMENT, TiledMatrix
 from unweight.cuda.variants import (
     HUFFMAN_DECODER,
+    MAX_MATRICES,
     ROUTER,
     TRITON_DECODE,
     TRITON_DECODE_STEPS,

@@ -8,6 +8,7 @@ from unweight.codec.layout import padded
 from unweight.cuda.tiles import HIGH_PART_BYTES, TILE_COLUMNS
 
 HOPPER_ARCH = "sm_90a"
+MAX_MATRICES = 3  # In one launch. Enough for q, k and v.
 MIN_OVERLAPPED_TOKENS = 128  # Below this, memory and not the tensor cores sets the pace.
 TRITON_BUFFERS = 2  # In shared memory: one is being filled while the other is multiplied.
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from unweight.cuda.build.binaries import Binary, missing_extra
-from unweight.cuda.matmul import MAX_MATRICES
 from unweight.cuda.variants import (
+    MAX_MATRICES,
     TRITON_BUFFERS,
     TRITON_DECODE_STEPS,
     TRITON_GATHER,
@@ -25,7 +25,7 @@ _MAX_REGISTERS = 255
 _ALIGNED = ":16"
 _MATRIX = ("*u32:16", "*u32:16", "*u32:16", "*u32", "*u32:16", "i32", "i32")
 # The parameters that are not i32.
-_TYPES = {
+_TYPES: dict[str, Any] = {
     "x": "*bf16:16",
     "out": "*bf16",
     "outs": ("*bf16",) * MAX_MATRICES,
