@@ -68,7 +68,7 @@ class Conversation:
     def append(self, token: int) -> Tensor:
         """The logits that follow one more token."""
         if len(self._sequence.tokens) != self._short_tokens:
-            return self._sequence.step([token])
+            return self._sequence.append(token)
         tokens = [*self._sequence.tokens, token]
         self.clear()
         self._is_long = True
