@@ -83,11 +83,6 @@ def test_bad_input_is_named(tiny, args, stdin, status, cause):
         ("generation_config.json", '{"eos_token_id": "x"}', "model: cannot generate text: "),
         ("generation_config.json", "[]", "model: cannot be loaded: "),
         ("config.json", '{"model_type": "llama", "hidden_size": "x"}', "hidden_size"),
-        (
-            "tokenizer_config.json",
-            '{"response_template": {"fields": {"content": {}}}}',
-            "must define 'start_anchor'",
-        ),
         ("tokenizer.json", "{}", "has no tokenizer that loads"),
         ("chat_template.jinja", "{{ 1 / 0 }}", "chat template refuses the messages: division"),
     ],

@@ -74,6 +74,20 @@ def test_a_stalled_upload_is_ended(text_model, upload, monkeypatch):
         assert client.recv(1) == b""
 
 
+@pytest.mark.parametrize("start", [b"", b"POST /v1/chat"])
+def test_a_client_that_stalls_in_its_headers_is_dropped(text_model, monkeypatch, start):
+    monkeypatch.setattr(admission, "STALL_SECONDS", 0.3)
+    with (
+        serving(text_model) as (server, port),
+        socket.create_connection(("127.0.0.1", port), 60) as client,
+    ):
+        client.sendall(start)
+        with contextlib.suppress(ConnectionResetError):
+            while client.recv(4096):
+                pass
+        wait_until(lambda: not server.server_state.connections)
+
+
 def test_the_oldest_upload_makes_room_in_memory(text_model, upload, monkeypatch):
     monkeypatch.setattr(admission, "MAX_UPLOAD_BYTES", 1500)
     monkeypatch.setattr(admission, "STALL_SECONDS", 1000)
@@ -89,7 +103,7 @@ def test_the_oldest_upload_makes_room_in_memory(text_model, upload, monkeypatch)
 
 @contextlib.contextmanager
 def never_reading(text_model, upload, monkeypatch):
-    """A server with a stream whose client reads nothing. Yields an event for its cancellation."""
+    """A server with a stream whose client reads nothing. Yields the port."""
     has_begun, was_cancelled, generate = threading.Event(), threading.Event(), text_model.generate
 
     def flood(prompt, limit, write, sampling, stops, is_cancelled):

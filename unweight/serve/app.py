@@ -4,13 +4,14 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 from unweight.integrations.transformers.text.generation import Generation, TextModel
 from unweight.integrations.transformers.text.prompts import BadPrompt, ContextFull
@@ -86,7 +87,7 @@ class ChatServer:
         reply = Reply(self._name, bool(chat.stream_options and chat.stream_options.include_usage))
         answer = self._answer(request, chat, prompt)
         if chat.stream:
-            return StreamingResponse(_events(answer, reply), media_type="text/event-stream")
+            return _EventStream(_events(answer, reply))
         async with aclosing(answer):
             async for done in answer:
                 if isinstance(done, Generation):
@@ -94,7 +95,7 @@ class ChatServer:
         raise ApiError(400, "the client left")
 
     def _encode(self, body: bytearray) -> tuple[ChatRequest, list[int]]:
-        """The request's settings, and its messages as tokens. Only these wait in the queue."""
+        """Parse and tokenise a request. Its body and messages are freed, since it may wait long."""
         try:
             chat = parse_request(body)
             self._check_name(chat.model)
@@ -149,7 +150,19 @@ class ChatServer:
                 ending.cancel()
 
 
-async def _events(answer: Answer, reply: Reply) -> AsyncIterator[str]:
+class _EventStream(StreamingResponse):
+    """A stream that closes its generator when it is cut off, and so stops the answer at once."""
+
+    def __init__(self, events: AsyncGenerator[str, None]) -> None:
+        super().__init__(events, media_type="text/event-stream")
+        self._events = events
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._events):
+            await super().__call__(scope, receive, send)
+
+
+async def _events(answer: Answer, reply: Reply) -> AsyncGenerator[str, None]:
     """The events of a stream. The last is always [DONE], after an error too."""
     yield reply.opening()
     try:

@@ -51,7 +51,7 @@ class RefusalPart:
         return self.refusal
 
 
-# Only text, so the server never fetches an address for a client.
+# Only text is accepted, so the server never fetches an address for a client.
 Part = Annotated[TextPart | RefusalPart, Field(discriminator="type")]
 
 
@@ -67,6 +67,7 @@ class Message:
             raise ValueError("content is required")
 
     def for_template(self) -> dict[str, str]:
+        """This message with its content as one text, and a role that templates know."""
         if isinstance(self.content, list):
             text = "".join(part.text for part in self.content)
         else:

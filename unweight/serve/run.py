@@ -4,11 +4,14 @@ import contextlib
 import ipaddress
 import logging
 import socket
+import time
+from typing import Any
 
 import uvicorn
 
 from unweight.errors import UnweightError
 from unweight.integrations.transformers.text.generation import TextModel
+from unweight.serve import admission
 from unweight.serve.app import ChatServer
 
 logger = logging.getLogger(__name__)
@@ -36,14 +39,27 @@ def base_url(host: str, listener: socket.socket) -> str:
 
 
 class Server(uvicorn.Server):
-    """uvicorn's server, which at shutdown first ends the open requests, each with an error."""
+    """uvicorn's server. It also drops stalled connections, and at shutdown ends open requests."""
 
     def __init__(self, chat_server: ChatServer) -> None:
-        config = uvicorn.Config(
-            chat_server.app, log_level="warning", lifespan="off", timeout_graceful_shutdown=2
-        )
-        super().__init__(config)
+        options: dict[str, Any] = {"log_level": "warning", "lifespan": "off", "ws": "none"}
+        super().__init__(uvicorn.Config(chat_server.app, timeout_graceful_shutdown=2, **options))
         self._chat_server = chat_server
+        self._idle_since: dict[tuple[Any, Any], float] = {}  # By connection and latest request.
+
+    async def on_tick(self, counter: int) -> bool:
+        # uvicorn would wait for a request's headers for ever, and descriptors would run out.
+        now, idle_since = time.monotonic(), {}
+        connection: Any
+        for connection in self.server_state.connections:
+            request = connection.cycle
+            if request is None or request.response_complete or connection.transport.is_closing():
+                key = connection, request
+                idle_since[key] = self._idle_since.get(key, now)
+                if now - idle_since[key] > admission.STALL_SECONDS:
+                    connection.transport.abort()
+        self._idle_since = idle_since
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._chat_server.close()

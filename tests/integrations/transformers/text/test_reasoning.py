@@ -74,6 +74,13 @@ def test_well_known_markers_need_no_response_template(opening, closing, are_toke
     assert split(mention, **known) == ("", "It is ." if are_tokens else mention)
 
 
+@pytest.mark.parametrize("fields", [["content"], {"content": {"close_pattern": "("}}])
+def test_a_bad_response_template_is_passed_over_with_a_warning(fields, caplog):
+    output = "<think>plan</think>Yes"
+    assert split(output, fields=fields, chat_template="</think>") == ("plan", "Yes")
+    assert "response template is ignored" in caplog.text
+
+
 def test_channels():
     special = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>"]
     output = (

@@ -11,13 +11,13 @@ from unweight.integrations.transformers.text.sequence import CachedSequence
 # A longer prompt is fed in chunks of this many tokens, so its activations take bounded memory.
 PREFILL_TOKENS = 512
 # A prompt's last tokens open the answer, and some templates write them differently once that answer
-# is history. So a conversation keeps a way back to before them. It also has a repeated prompt
-# compute them in the same batch as before, and so round alike.
+# is history. So they are computed in a step of their own, and the cache before it can be reused. A
+# repeated prompt then computes them in the same batch as before, and so rounds alike.
 TAIL_TOKENS = 16
 
 
 def short_rope_tokens(model: Any) -> int:
-    """The length past which LongRoPE turns every position differently. Boundless without it."""
+    """The length at which LongRoPE changes to its long frequencies, or `sys.maxsize` without it."""
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         return int(rope["original_max_position_embeddings"])
@@ -25,9 +25,10 @@ def short_rope_tokens(model: Any) -> int:
 
 
 class Conversation:
-    """The latest prompt and answer, and for a cache that cannot be cropped one earlier snapshot.
+    """The cache of the latest prompt and answer, for the next prompt to reuse.
 
-    So it never holds more than two caches, each of at most the model's context.
+    A cache that cannot be cropped is also copied once, near the prompt's end. So there are never
+    more than two, each of at most the model's context.
     """
 
     def __init__(self, model: Any, *, in_chunks: bool, keeps_cache: bool) -> None:
@@ -75,7 +76,7 @@ class Conversation:
         return self._sequence.step(tokens)
 
     def _rewind(self, prompt: list[int], tail: int) -> None:
-        """Go back to the longest start of `prompt` that is cached, short of the whole of it."""
+        """Keep the longest cached prefix of `prompt` that leaves a token to compute."""
         if self._sequence.can_crop:
             if (length := min(_shared_length(self._sequence.tokens, prompt), tail)) > 0:
                 self._sequence.crop(length)
@@ -94,5 +95,6 @@ def _shared_length(a: list[int], b: list[int]) -> int:
 
 
 def _starts(sequence: CachedSequence, prompt: list[int]) -> bool:
+    """Whether `prompt` is the sequence's tokens and at least one more."""
     length = len(sequence.tokens)
     return length < len(prompt) and sequence.tokens == prompt[:length]

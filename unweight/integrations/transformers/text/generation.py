@@ -48,7 +48,7 @@ class _Cancelled(Exception):
 
 
 class TextModel:
-    """A model and its tokenizer, for one thread at a time.
+    """Answers prompts with a model and its tokenizer, for one thread at a time.
 
     With `keeps_cache`, a prompt reuses what it shares with the previous prompt and answer. With
     `exact` it is always computed whole, since chunks would round differently.
@@ -97,7 +97,7 @@ class TextModel:
 
     def check(self) -> None:
         """Generate one token and forget it, so that a model that cannot do so fails now."""
-        self.generate(prompts.encode(self.tokenizer, "Hi", None)[:1], 1, lambda _: None)
+        self.generate(prompts.encode(self.tokenizer, "Hi", None), 1, lambda _: None)
         if self._conversation:
             self._conversation.clear()
 
@@ -169,7 +169,7 @@ class TextModel:
     def _guarding(
         self, kept: conversation.Conversation, is_cancelled: Callable[[], bool]
     ) -> Iterator[None]:
-        """Cancel a prefill that has no chunks between layers, and keep no cache that is torn."""
+        """Let an unchunked prefill be cancelled between layers, and clear the cache on an error."""
         try:
             with _cancelling([] if self._in_chunks else _layers(self.model), is_cancelled):
                 yield

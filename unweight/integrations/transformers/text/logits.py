@@ -24,7 +24,10 @@ TEXT = (
 
 @torch.no_grad()
 def compare_logits(bundle: Path, source: Path, base: str | None = None) -> dict[str, Any]:
-    """The models are loaded in turn, so only one is in memory at a time."""
+    """A report on how the bundle's logits, exact and fused, differ from the source's.
+
+    The models are loaded in turn, so only one is in memory at a time.
+    """
     if not source.is_dir():
         raise UnweightError(f"{source}: is one file, and --logits needs the model's whole folder")
     quieten_transformers()

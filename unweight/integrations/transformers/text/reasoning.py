@@ -1,10 +1,13 @@
 """Keeps a model's reasoning apart from its answer, with transformers' response parser."""
 
+import logging
 import re
 from collections.abc import Callable
 from typing import Any
 
 from unweight.integrations.transformers.text.text_stream import Special
+
+logger = logging.getLogger(__name__)
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 # What opens and closes the reasoning at an answer's start, in models with no response template.
@@ -34,11 +37,11 @@ class ResponseFormat:
     def __init__(self, tokenizer: Any, chat_template: str) -> None:
         self._tokenizer = tokenizer
         self._opening: str | None = None  # The marker, if the format is one of `_MARKERS`.
-        self._template: dict[str, Any] | None = None
+        self._template = _stated_template(tokenizer)
+        if self._template:
+            return
         spelled = chat_template + " ".join(tokenizer.get_added_vocab())
-        if stated := tokenizer.response_template:
-            self._template = stated | {"fields": _text_fields(stated["fields"])}
-        elif "<|channel|>" in spelled and "<|message|>" in spelled:
+        if "<|channel|>" in spelled and "<|message|>" in spelled:
             self._template = {"start_anchor": "<|start|>assistant", "fields": _CHANNELS}
         elif markers := next((pair for pair in _MARKERS if pair[1] in spelled), None):
             self._opening, closing = markers
@@ -46,7 +49,6 @@ class ResponseFormat:
             reasoning = {"open_pattern": rf"\A\s*{re.escape(self._opening)}", "close": closing}
             fields = {"reasoning_content": reasoning, "content": {}}
             self._template = {"start_anchor_pattern": r"\A", "fields": fields}
-        self.parser_after([])  # A template that is not valid fails now.
 
     def parser_after(self, prompt: list[int]) -> Any:
         """A parser for the answer to `prompt`, which may have begun it. None with no format."""
@@ -56,6 +58,19 @@ class ResponseFormat:
         if self._opening:
             prefix = f"{self._opening}\n" if prefix.rstrip().endswith(self._opening) else ""
         return self._tokenizer.get_response_parser(self._template, prefix=prefix)
+
+
+def _stated_template(tokenizer: Any) -> dict[str, Any] | None:
+    """The tokenizer's own response template, if it has one that transformers can read."""
+    if not (stated := tokenizer.response_template):
+        return None
+    try:
+        template: dict[str, Any] = stated | {"fields": _text_fields(stated["fields"])}
+        tokenizer.get_response_parser(template, prefix="")
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        logger.warning(f"the tokenizer's response template is ignored, as it is not valid: {error}")
+        return None
+    return template
 
 
 def _text_fields(fields: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:

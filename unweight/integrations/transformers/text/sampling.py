@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import MinPLogitsWarper, TopPLogitsWarper
 
-# Any colder, and dividing by it could overflow.
+# Dividing by a lower temperature could overflow, so it is taken as 0.
 MIN_TEMPERATURE = 1e-4
 # Processors that do not care which tokens the scores belong to.
 _BY_SCORE_ALONE = (TopPLogitsWarper, MinPLogitsWarper)
@@ -15,7 +15,7 @@ _BY_SCORE_ALONE = (TopPLogitsWarper, MinPLogitsWarper)
 
 @dataclass(frozen=True)
 class Sampling:
-    """OpenAI's settings. What is None follows the model's own."""
+    """The sampling settings of OpenAI's interface. One that is None follows the model's config."""
 
     temperature: float | None = None
     top_p: float | None = None
@@ -24,7 +24,7 @@ class Sampling:
     presence_penalty: float | None = None
 
     def settings(self, config: Any, prompt_tokens: int) -> dict[str, Any]:
-        """These as arguments of `generate`, for a model with this generation config."""
+        """The arguments of `generate` that apply these settings over a generation config."""
         settings: dict[str, Any] = {}
         temperature = config.temperature if self.temperature is None else self.temperature
         if (temperature is not None and temperature < MIN_TEMPERATURE) or self.top_p == 0:

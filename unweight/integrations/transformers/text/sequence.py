@@ -130,7 +130,7 @@ class CachedSequence:
             del self.tokens[length:]
 
     def copy(self) -> "CachedSequence":
-        """A sequence that later steps of this one do not change."""
+        """An independent copy, cache included."""
         self._end_block()  # Copying takes the cache back from the engine.
         twin = copy.copy(self)
         twin.tokens, twin._cache = list(self.tokens), copy.deepcopy(self._cache)

@@ -36,7 +36,7 @@ _KNOWN_SETTINGS = {
 
 
 def explain_unsupported(model: Any) -> str | None:
-    """Why this model needs transformers' own loop. None if ours gives the same."""
+    """The reason that this model needs transformers' own loop, or None if ours gives the same."""
     kind = model.config.model_type
     if not can_continue(model):
         return f"Unweight does not know the cache of {kind} models"
@@ -65,7 +65,7 @@ def _overrides(model_class: type) -> Iterator[str]:
 
 
 def stock_generate(model: Any, ids: Tensor, **settings: Any) -> Any:
-    """transformers' `generate`, with its refusal of a generation config as one line."""
+    """Call transformers' `generate`. If it refuses the generation config, the error is one line."""
     try:
         return model.generate(ids, attention_mask=torch.ones_like(ids), **settings)
     except (ValueError, ImportError) as error:
