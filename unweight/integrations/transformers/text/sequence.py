@@ -11,6 +11,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from unweight.integrations.transformers.decoder.engine_step import EngineCall, observing
 from unweight.integrations.transformers.decoder.graphs import run_model
+from unweight.integrations.transformers.decoder.lending import cache_argument
 from unweight.integrations.transformers.families import family_of
 from unweight.integrations.transformers.text import direct_steps
 from unweight.integrations.transformers.text.prompts import context_tokens
@@ -46,7 +47,7 @@ class CachedSequence:
         # A sliding window forgets its past, and a recurrent state cannot be wound back.
         self.can_crop = all(type(layer) is DynamicLayer for layer in self._cache.layers)
         accepted = inspect.signature(model.forward).parameters
-        self._cache_argument = "cache" if "cache" in accepted else "past_key_values"
+        self._cache_argument = cache_argument(model)
         self._takes_positions = "position_ids" in accepted
         self._options: dict[str, Any] = {"use_cache": True, "return_dict": True}
         if "logits_to_keep" in accepted:
