@@ -96,15 +96,14 @@ class DirectSteps:
         self._rotations = _rotations(rehearsal, call)
         if not torch.equal(call.hidden, rehearsal.hidden[:, :1]):
             raise Unsupported("a token's embedding depends on those beside it")
-        for ours, real in zip(self._positions(self._start), call.positions, strict=True):
+        for pair, real in zip(self._rotations, call.positions, strict=True):
             if real.mask is not None and not real.mask.all():
                 raise Unsupported("the attention mask hides a cached token")
-            if not all(
-                a is b or torch.equal(a, b) for a, b in zip(ours[1:], real[1:], strict=True)
-            ):
-                raise Unsupported("the rotary embedding depends on the length")
+            for table, row in zip(pair, (real.cosines, real.sines), strict=True) if pair else ():
+                if row is None or not torch.equal(table[:, :1], row):
+                    raise Unsupported("the rotary embedding depends on the length")
         if not torch.equal(self._head(call.output)[:, -1].float(), logits):
-            raise Unsupported("the logits are not the head's of the engine's output")
+            raise Unsupported("forward changes the logits")
 
     def step(self, token: int, position: int) -> Tensor:
         """The FP32 logits after `token`, which the cache takes in."""
