@@ -78,7 +78,6 @@ ODD_VALUES = [
     "raw",
     "delta",
     "same",
-    "deflate",
     "loose",
     "weights",
     "F4",

@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 
 from unweight._native import FormatError
-from unweight.codec import ans, deflate, huffman, palette, raw
+from unweight.codec import ans, huffman, palette, raw
 from unweight.codec.layout import Bytes, Layout, aligned
 
 
@@ -16,19 +16,12 @@ class Encoding(Protocol):
     def decode(self, stored: Bytes, out: Bytes) -> None: ...
 
 
-ENCODINGS: dict[str, Encoding] = {
-    "raw": raw,
-    "huffman": huffman,
-    "palette": palette,
-    "ans": ans,
-    "deflate": deflate,
-}
+ENCODINGS: dict[str, Encoding] = {"raw": raw, "huffman": huffman, "palette": palette, "ans": ans}
 # These decode only with the same range of a base. A `same` chunk stores nothing.
 BASE_ENCODINGS = ("delta", "same")
 FORMAT_ENCODINGS = {
     1: ("raw", "huffman", "palette"),
-    2: ("raw", "huffman", "palette", "ans", *BASE_ENCODINGS),
-    3: (*ENCODINGS, *BASE_ENCODINGS),
+    **dict.fromkeys((2, 3), (*ENCODINGS, *BASE_ENCODINGS)),
 }
 
 # A delta under this share of the Huffman chunk is taken without trying ANS alone.

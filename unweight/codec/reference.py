@@ -4,7 +4,6 @@ It is for reading and for tests, and it trusts its input.
 """
 
 import struct
-import zlib
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,8 +22,6 @@ def decode_chunk(encoding: str, stored: bytes, source_bytes: int, base: bytes = 
         return base
     if encoding == "delta":
         return decode_ans(stored, base)
-    if encoding == "deflate":
-        return zlib.decompress(stored, -zlib.MAX_WBITS)
     if encoding == "raw":
         return stored[:source_bytes]
     return {"huffman": decode_huffman, "palette": decode_palette, "ans": decode_ans}[encoding](
