@@ -74,22 +74,23 @@ def settings_of(holder: Any) -> tuple[tuple[str, Any], ...]:
     return tuple(item for item in items if type(item[1]) in _SCALARS and item[0] != "layer_idx")
 
 
-def kind_of(module: nn.Module) -> Hashable:
+def kind_of(module: nn.Module) -> tuple[Any, ...]:
     """A key that is the same for modules that differ only in their weights and layers' numbers."""
     return tuple((plain_class(each), settings_of(each)) for each in module.modules())
 
 
-def distance(actual: Tensor, expected: Tensor) -> Tensor:
+def _distance(actual: Tensor, expected: Tensor) -> Tensor:
     """The norms of their difference along the last axis, or zero where both overflow."""
-    distances = (actual.float() - expected.float()).norm(dim=-1).nan_to_num(torch.inf, torch.inf)
+    distances: Tensor = (actual.float() - expected.float()).norm(dim=-1)
+    distances = distances.nan_to_num(torch.inf, torch.inf)
     return distances.where(actual.isfinite().all(-1) | expected.isfinite().all(-1), 0)
 
 
 def relative_error(actual: Tensor, expected: Tensor, size: Tensor | None = None) -> Tensor:
-    """The `distance` of each vector, as a share of `size`, or else of the expected one's norm."""
+    """Each vector's distance from the expected one, as a share of `size`, or else of its norm."""
     if actual.shape != expected.shape:
         raise ValueError(f"the shape {tuple(expected.shape)} is not {tuple(actual.shape)}")
-    distances = distance(actual, expected)
+    distances = _distance(actual, expected)
     size = expected.float().norm(dim=-1) if size is None else size
     return (distances / size).nan_to_num(torch.inf, torch.inf).where(distances > 0, 0)
 

@@ -260,6 +260,21 @@ def test_hidden_states_are_recorded_once_each_time():
         assert_near(torch.stack(actual), torch.stack(expected), 0.9)
 
 
+def test_explain_follows_a_model_that_is_decompressed():
+    ours, _ = pair()
+    ours(IDS)
+    unweight.decompress_model(ours)(IDS)
+    assert unweight.explain(ours).reason == "no layer is compressed"
+
+
+def test_an_error_before_the_layers_is_raised_once():
+    ours, _ = pair()
+    hook = mock.Mock(side_effect=TimeoutError)
+    with ours.model.embed_tokens.register_forward_hook(hook), pytest.raises(TimeoutError):
+        ours(IDS)
+    assert hook.call_count == 1
+
+
 def test_fp32_and_back():
     ours, dense = pair()
     assert_same_model(ours.float(), dense)

@@ -138,7 +138,8 @@ class NativeDecoder(Swapped):
                 output = type(decoder).forward(decoder, *args, **kwargs)
                 if call.has_begun:
                     return output
-            except Exception:  # If the stand-ins are not its cause, it is raised again below.
+            except (TypeError, AttributeError, Unsupported):
+                # A misused stand-in raises these. With another cause, they are raised again below.
                 if call.has_begun:
                     raise
             reason = f"{type(self).__name__}.forward does more than call each layer in turn"
@@ -258,5 +259,8 @@ def attach(model: nn.Module) -> None:
             forget(module)
             module.swap_out()
         layers = module._modules.get("layers")
-        if is_known_decoder(module) and layers and any(map(_is_compressed, layers.modules())):
-            NativeDecoder.swap_in(module)
+        if is_known_decoder(module) and layers:
+            if any(map(_is_compressed, layers.modules())):
+                clear_record(NativeDecoder.swap_in(module))
+            else:
+                record(module, "layers", "no layer is compressed")
