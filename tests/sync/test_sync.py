@@ -286,6 +286,13 @@ def test_a_bad_step_changes_nothing(sender, tmp_path, damage, bad):
     assert bits(held | changed) == steps[2][1] and "norm" not in changed
 
 
+def test_damage_is_reported_even_if_the_weights_are_held(sender):
+    receiver = WeightReceiver()
+    receiver.receive(path := sender.send(weights()))
+    flip_bit(path / CONTAINER, 500)
+    assert "fails its checksum" in refusal(receiver.receive, path)
+
+
 def test_a_bundle_that_no_sender_wrote(bundle, model):
     assert "no WeightSender wrote" in refusal(WeightReceiver().receive, bundle)
     assert "is not a bundle" in refusal(WeightReceiver().receive, model)

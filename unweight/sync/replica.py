@@ -66,7 +66,7 @@ class Replica:
 
     def _go_to(self, path: Path) -> None:
         last = Step(path)
-        steps = route(last, self._digest) if last.digest != self._digest else ()
+        steps = route(last, self._digest)
         self._digest = None
         for step in steps:
             self._apply(step)

@@ -122,14 +122,16 @@ class _StepWriter:
 
     def write(self, folder: Path, pairs: Pairs) -> _Sent:
         with closing(ContainerWriter(folder, False)) as containers, shared_pool(None) as (pool, _):
-            results = ordered_map(
-                _encode_job, self._jobs(pairs), None, thread_count(None) + 1, pool
-            )
+            ahead = thread_count(None) + 1  # Each job holds a chunk beside its base.
+            results = ordered_map(_encode_job, self._jobs(pairs), None, ahead, pool)
             for copy, group in itertools.groupby(results, key=lambda result: result[0].copy):
                 base = BaseTensor(WEIGHTS_NAME, copy.entry.name, copy.size)
                 copy.blob = containers.add(itertools.starmap(self._keep, group), copy.size, (base,))
             file = self._add_header(containers)
-        last = self._last if any(blob.base for blob in containers.blobs) else None
+        record, follows = None, None
+        if (last := self._last) and any(blob.base for blob in containers.blobs):
+            record = BaseRecord(system.portable_path(last.path), f"../{last.path.name}", None)
+            follows = last.digest
         manifest = Manifest(
             purpose=_PURPOSE,
             only=None,
@@ -138,10 +140,8 @@ class _StepWriter:
             files=[file],
             blobs=containers.blobs,
             format=3,
-            base=BaseRecord(system.portable_path(last.path), f"../{last.path.name}", None)
-            if last
-            else None,
-            follows=last.digest if last else None,
+            base=record,
+            follows=follows,
         )
         (folder / MANIFEST_NAME).write_bytes(manifest.to_bytes())
         return _Sent(self._path, str(file.xxh3), self._copies)

@@ -83,6 +83,8 @@ def route(last: Step, held: str | None) -> Iterator[Step]:
     earlier: dict[Path, None] = {}
     step = last
     step.check()
+    if last.digest == held:
+        return iter(())
     while step.follows not in (None, held):
         step = step.previous()
         if step.path in earlier:
