@@ -41,10 +41,11 @@ def trained_steps(layers: int = 8, warm_up: int = 9, steps: int = 4) -> Iterator
     )
     tokenizer: Any = AutoTokenizer.from_pretrained(MODEL)
     tokens = torch.tensor(tokenizer.backend_tokenizer.encode("\n".join(topics.values())).ids)
-    batches = tokens.unfold(0, 256, 256)
+    batches = tokens.unfold(0, 256, 1)[:-1, None]
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-6, weight_decay=0)
-    for step, batch in enumerate(batches[torch.randperm(len(batches))[: warm_up + steps]]):
-        model(batch[None], labels=batch[None]).loss.backward()
+    for step in range(warm_up + steps):
+        batch = batches[torch.randint(len(batches), ())]
+        model(batch, labels=batch).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         if step >= warm_up:

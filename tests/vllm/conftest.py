@@ -15,7 +15,7 @@ SETTINGS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "NO_PROXY": "127.0.0.1",
     "OMP_NUM_THREADS": "1",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "UNWEIGHT_TESTS_PID": str(os.getpid()),  # The stand-ins end vLLM's processes when it ends.
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_DO_NOT_TRACK": "1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # Each new process takes many seconds to import vLLM.
@@ -27,6 +27,7 @@ SETTINGS = {
 
 if any(importlib.metadata.distributions(name="vllm-cpu-stand-ins")):
     os.environ.update(SETTINGS)
+    os.environ.pop("VLLM_CPU_KVCACHE_SPACE", None)  # It is in whole GiB, and overrides our size.
     os.environ.setdefault("VLLM_CACHE_ROOT", str(Path(sys.prefix, "cache")))
     sys.path.append(str(Path(__file__).parent))
 else:

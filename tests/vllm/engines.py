@@ -2,21 +2,33 @@
 
 import contextlib
 import gc
+import os
+import re
 import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
 from unittest import mock
 
+import openai
+import psutil
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 
+from unweight import WeightSender
 from unweight.cli import main
 from unweight.torch.weight.parameter import packed_of
 
 PACKED = {"quantization": "unweight"}
 BUNDLE = {"load_format": "unweight"}
+TRANSFER = {"weight_transfer_config": {"backend": "unweight"}}
 PROMPTS = [list(range(3, 300, 7)), [5, 499, 17]]
+KV_CACHE_BYTES = 16 << 20  # 4 sequences of 128 tokens of SmolLM2-135M, and a spare block.
 
 
 def tiny_model(folder, family, seed=0, **settings):
@@ -59,6 +71,7 @@ def engine(model, **options):
         "enforce_eager": True,
         "compilation_config": {"custom_ops": ["none"]},
         "enable_prefix_caching": False,
+        "kv_cache_memory_bytes": KV_CACHE_BYTES,
         "max_logprobs": -1,
         "max_model_len": 128,
         "max_num_batched_tokens": 128,
@@ -72,6 +85,43 @@ def engine(model, **options):
         cleanup.callback(llm.llm_engine.engine_core.shutdown)
         yield llm
     gc.collect()
+
+
+@contextlib.contextmanager
+def server(path, options, cwd):
+    """A client of `vllm serve`, whose model is named smol and must be packed."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [Path(sys.executable).with_name("vllm"), "serve", path, "--served-model-name=smol"]
+    command += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    command += ["--host=127.0.0.1", f"--port={port}", "--max-model-len=128", "--enforce-eager"]
+    command += ['--compilation-config={"custom_ops": ["none"]}']
+    command += [f"--kv-cache-memory-bytes={KV_CACHE_BYTES}"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, cwd=cwd, start_new_session=True, **pipes) as process:
+        try:
+            log = ""
+            while "Application startup complete" not in log:
+                log += (line := process.stdout.readline())
+                assert line, log
+            assert "% of their dense size" in log
+            yield openai.OpenAI(
+                base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=5
+            )
+            family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(True)]
+            sockets = [one for member in family for one in member.net_connections()]
+            assert {one.laddr.ip.removeprefix("::ffff:") for one in sockets} == {"127.0.0.1"}
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def served_scores(client, prompt):
+    """What `scores` gives for one prompt. The client's own method for this route is deprecated."""
+    usual = {"model": "smol", "temperature": 0, "max_tokens": 1, "echo": True, "logprobs": 0}
+    reply = client.post("/completions", body=usual | {"prompt": prompt}, cast_to=object)
+    return torch.tensor(reply["choices"][0]["logprobs"]["token_logprobs"][1:])
 
 
 def model_of(llm):
@@ -118,3 +168,37 @@ def assert_agree(found, expected):
     error = (found - expected).abs()
     assert error.max() <= 4 / 64 and error.mean() <= 1 / 64
     assert expected.std() > 0.3, "a model that predicts nothing would agree with any other"
+
+
+class Trainer:
+    """Changes a checkpoint's tensors in memory, and sends them."""
+
+    def __init__(self, model, folder):
+        self.model, self.folder = model, folder
+        self.tensors = load_file(model / "model.safetensors")
+        self.sender = WeightSender(folder / "steps")
+        torch.manual_seed(0)
+
+    def step(self, pattern=""):
+        """Moves a tenth of the weights of the tensors whose names match, and sends them all."""
+        names = [name for name in self.tensors if re.search(pattern, name)]
+        assert names
+        for tensor in map(self.tensors.get, names):
+            tensor += 0.05 * torch.randn(tensor.shape) * (torch.rand(tensor.shape) < 0.1)
+        return self.sender.send(self.tensors)
+
+    def send_with(self, changes):
+        tensors = self.tensors | changes
+        return self.sender.send({name: t for name, t in tensors.items() if t is not None})
+
+    def saved(self):
+        return edited(self.model, self.folder / "saved", lambda old: old.update(self.tensors))
+
+    def fresh_scores(self, **options):
+        return stock_scores(self.saved(), **options)
+
+
+def update(llm, path):
+    llm.start_weight_update()
+    llm.update_weights({"update_info": {"path": str(path)}})
+    llm.finish_weight_update()

@@ -9,6 +9,7 @@ from importlib.metadata import entry_points
 register = entry.load()
 assert "torch" not in sys.modules
 
+from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 from vllm.model_executor.model_loader import BaseModelLoader
 
@@ -16,6 +17,7 @@ before, create_model = set(sys.modules), BaseModelLoader.create_model
 register()
 register()
 assert QUANTIZATION_METHODS.count("unweight") == 1
+assert "unweight" in WeightTransferEngineFactory._registry
 assert BaseModelLoader.create_model is create_model
 assert set(sys.modules) - before == {
     "unweight.integrations.vllm.config", "unweight.integrations.vllm.loader"

@@ -1,12 +1,16 @@
 """The report's vLLM phase, at a toy size and on a CPU."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import click
 import pytest
+import vllm
 from click.testing import CliRunner
 from vllm.distributed import cleanup_dist_env_and_memory
+
+from engines import KV_CACHE_BYTES
 
 
 @pytest.fixture
@@ -22,6 +26,7 @@ def phase(monkeypatch):
 
     monkeypatch.setattr(gpu_vllm, "in_own_process", in_this_process)
     monkeypatch.setattr(gpu_vllm, "SETTINGS", {})  # These tests have their own.
+    monkeypatch.setattr(vllm, "LLM", partial(vllm.LLM, kv_cache_memory_bytes=KV_CACHE_BYTES))
     return gpu_vllm
 
 

@@ -2,9 +2,12 @@ import weakref
 
 import pytest
 import torch
+from vllm.model_executor.layers.linear import MergedColumnParallelLinear
+from vllm.model_executor.models import llama as llama_source
 
 from unweight import UnweightError
 from unweight.integrations.vllm import packing
+from unweight.torch.weight import ops
 
 from engines import (
     PACKED,
@@ -41,15 +44,15 @@ def test_every_matrix_is_packed_bit_for_bit_and_agrees(request, family):
 
 def test_one_layer_is_dense_at_a_time(llama, monkeypatch):
     copies, alive = [], []
-    host_copy = packing._PackingAccount._host_copy
+    host_twin = packing._host_twin
 
-    def counted(account):
-        dense = host_copy(account)
+    def counted(form):
+        dense = host_twin(form)
         copies.append(weakref.ref(dense.untyped_storage()))
         alive.append(sum(copy() is not None for copy in copies))
         return dense
 
-    monkeypatch.setattr(packing._PackingAccount, "_host_copy", counted)
+    monkeypatch.setattr(packing, "_host_twin", counted)
     with engine(llama, **PACKED):
         # In order of name, o_proj comes between k_proj and q_proj.
         assert len(copies) == 8 and max(alive) <= 2
@@ -90,6 +93,34 @@ def test_a_model_that_transformers_implements(llama, llama_scores):
     with engine(llama, model_impl="transformers", **PACKED) as llm:
         assert_agree(scores(llm), llama_scores)
         assert any("down_proj" in name for name in packed_names(llm))
+
+
+def test_a_linear_with_its_own_forward_stays_dense(llama, llama_scores, monkeypatch):
+    """As DeepSeek's has, which hands the weight to an operator of vLLM's."""
+
+    class OwnKernel(MergedColumnParallelLinear):
+        def forward(self, x):
+            return x @ self.weight.T, None
+
+    monkeypatch.setattr(llama_source, "MergedColumnParallelLinear", OwnKernel)
+    with engine(llama, **PACKED) as llm:
+        assert {name.split(".")[-2] for name in packed_names(llm)} == {
+            *("embed_tokens", "qkv_proj", "o_proj", "down_proj", "lm_head")
+        }
+        assert_agree(scores(llm), llama_scores)
+
+
+def test_a_weight_that_each_step_reads_is_decoded_once(llama, llama_scores, monkeypatch):
+    def forward(mlp, x):
+        return mlp.act_fn(mlp.gate_up_proj(x)[0]) @ mlp.down_proj.weight.T
+
+    decoded, decode = [], ops.decode
+    monkeypatch.setattr(llama_source.LlamaMLP, "forward", forward)
+    monkeypatch.setattr(ops, "decode", lambda packed: decoded.append(packed) or decode(packed))
+    with engine(llama, **PACKED) as llm:
+        for _ in range(2):
+            assert_agree(scores(llm), llama_scores)
+        assert len(decoded) == 2 and len(packed_names(llm)) == 8
 
 
 def test_a_head_of_another_type_stays_dense(llama, llama_scores):

@@ -1,24 +1,14 @@
 """SmolLM2-135M-Instruct, offline and through `vllm serve`, against stock vLLM."""
 
-import contextlib
-import os
-import signal
-import socket
-import subprocess
-import sys
-from pathlib import Path
-
-import openai
 import psutil
 import pytest
-import torch
 from vllm import SamplingParams
 from vllm.model_executor.model_loader import BaseModelLoader
 
 from unweight.bundle import hub
 from unweight.torch.weight.parameter import packed_of
 
-from engines import BUNDLE, PACKED, compress, engine, model_of, scores
+from engines import BUNDLE, PACKED, compress, engine, model_of, scores, served_scores, server
 from samples import REAL_MODEL
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -83,41 +73,10 @@ def test_offline(model, stock, growth):
         assert held <= 0.77 * dense and growth[0] <= 0.85 * dense
 
 
-@contextlib.contextmanager
-def server(path, options, cwd):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [Path(sys.executable).with_name("vllm"), "serve", path, "--served-model-name=smol"]
-    command += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    command += ["--host=127.0.0.1", f"--port={port}", "--max-model-len=128", "--enforce-eager"]
-    command += ['--compilation-config={"custom_ops": ["none"]}']
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, cwd=cwd, start_new_session=True, **pipes) as process:
-        try:
-            log = ""
-            while "Application startup complete" not in log:
-                log += (line := process.stdout.readline())
-                assert line, log
-            assert "% of their dense size" in log
-            yield openai.OpenAI(
-                base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=5
-            )
-            family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(True)]
-            sockets = [one for member in family for one in member.net_connections()]
-            assert {one.laddr.ip.removeprefix("::ffff:") for one in sockets} == {"127.0.0.1"}
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-
-
 def test_served(model, stock, tmp_path):
     tokens, expected, text = stock
     with server(*model, tmp_path) as client:
         usual = {"model": "smol", "temperature": 0}
         reply = client.chat.completions.create(messages=QUESTION, max_tokens=8, **usual)
         assert reply.choices[0].message.content == text
-        echo = client.completions.create(
-            prompt=tokens, max_tokens=1, echo=True, logprobs=0, **usual
-        )
-        assert_agree(torch.tensor(echo.choices[0].logprobs.token_logprobs[1:]), expected)
+        assert_agree(served_scores(client, tokens), expected)

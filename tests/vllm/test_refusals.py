@@ -1,9 +1,17 @@
+import dataclasses
+from types import SimpleNamespace
+
 import pytest
 import torch
+from vllm import EngineArgs
+from vllm.config import CUDAGraphMode
+from vllm.model_executor.model_loader import BaseModelLoader
+from vllm_cpu_stand_ins import cpu_fused_moe
 
 from unweight import UnweightError
+from unweight.integrations.vllm import config, methods, refusals
 
-from engines import BUNDLE, PACKED, compress, edited, engine, tiny_model
+from engines import BUNDLE, PACKED, TRANSFER, compress, edited, engine, tiny_model
 
 
 def refusal(model, **options):
@@ -76,6 +84,7 @@ def test_a_bundle_without_its_load_format(llama, tmp_path):
     [
         ({"load_format": "dummy"}, "cannot serve --load-format dummy"),
         ({"cpu_offload_gb": 1}, "cannot serve --cpu-offload-gb"),
+        ({"weight_transfer_config": {"backend": "nccl"}}, "the weight-transfer backend nccl"),
         ({"enable_lora": True}, "cannot serve LoRA on experts"),
         ({"model_loader_extra_config": {"bass": "x"}, **BUNDLE}, "has 'bass'"),
     ],
@@ -88,3 +97,68 @@ def test_experts_that_are_not_swiglu(tmp_path):
     sizes = {"moe_intermediate_size": 64, "num_local_experts": 4, "head_dim": 32}
     folder = tiny_model(tmp_path, "gpt_oss", **sizes)
     assert "whose experts have the activation swigluoai" in refusal(folder, **PACKED)
+
+
+def with_new_setting(settings, name, default, value):
+    """As a later vLLM might have them."""
+    known = [
+        (f.name, object, dataclasses.field(default=f.default)) for f in dataclasses.fields(settings)
+    ]
+    later = dataclasses.make_dataclass("Later", [*known, (name, object, default)], kw_only=True)
+    new = object.__new__(later)
+    vars(new).update(vars(settings) | {name: value})
+    return new
+
+
+def test_a_setting_of_experts_that_is_not_known(moe, monkeypatch):
+    def check(layer, prefix, stock=refusals.check_experts):
+        layer.moe_config = with_new_setting(layer.moe_config, "gate_shift", 0, 1)
+        stock(layer, prefix)
+
+    monkeypatch.setattr(refusals, "check_experts", check)
+    assert "whose experts have gate_shift=1" in refusal(moe, **PACKED)
+
+
+def test_a_feature_that_is_not_known(llama, monkeypatch):
+    def check(settings, stock=refusals.check_config):
+        stock(with_new_setting(settings, "paging_config", None, {}))
+
+    monkeypatch.setattr(refusals, "check_config", check)
+    assert "cannot serve --paging-config" in refusal(llama, **PACKED)
+
+
+def test_experts_whose_answer_is_not_that_of_their_name(moe, monkeypatch):
+    def swapped(out, x, gate_up, *rest):
+        cpu_fused_moe(out, x, gate_up.roll(gate_up.shape[1] // 2, 1), *rest)
+
+    monkeypatch.setattr(torch.ops._C, "cpu_fused_moe", swapped)
+    assert "give another answer than SwiGLU" in refusal(moe, **PACKED)
+
+
+def test_a_vllm_that_goes_round_the_hook(llama, monkeypatch):
+    config.UnweightConfig()
+    monkeypatch.setattr(BaseModelLoader, "create_model", BaseModelLoader.create_model.__wrapped__)
+    assert "builds a model without `create_model`" in refusal(llama, **PACKED)
+
+
+def test_a_model_with_nothing_to_pack(llama, monkeypatch):
+    monkeypatch.setattr(methods, "MIN_FEATURES", 1000)
+    line = refusal(llama, hf_overrides={"head_dtype": "float32"}, **PACKED)
+    assert "has no weight that --quantization unweight can pack" in line
+
+
+def test_updates_to_frozen_weights(llama):
+    frozen = {"custom_ops": ["none"], "inductor_compile_config": {"max_autotune": True}}
+    assert "the compiler has frozen" in refusal(llama, compilation_config=frozen, **TRANSFER)
+
+
+@pytest.mark.parametrize("mode", CUDAGraphMode)
+def test_updates_under_cuda_graphs(llama, monkeypatch, mode):
+    """The platform only says that it is CUDA, for the length of the check."""
+    settings = EngineArgs(str(llama), **PACKED, **TRANSFER).create_engine_config()
+    settings.compilation_config.cudagraph_mode = mode
+    monkeypatch.setattr(refusals, "current_platform", SimpleNamespace(is_cuda=lambda: True))
+    if mode is CUDAGraphMode.NONE:
+        return refusals.check_config(settings)
+    with pytest.raises(UnweightError, match="under CUDA graphs; pass --enforce-eager"):
+        refusals.check_config(settings)

@@ -4,6 +4,12 @@ The published wheel is built for CUDA. With these it runs full causal attention,
 and SwiGLU experts on a CPU, slowly, and they refuse anything else. All other code is vLLM's own.
 """
 
+import contextlib
+import os
+import threading
+import time
+
+import psutil
 import torch
 import torch.nn.functional as F
 
@@ -53,10 +59,27 @@ def fused_gumbel_argmax(logits, seeds):
     return torch.multinomial(logits.softmax(-1).nan_to_num(1), 1).flatten()
 
 
+def end_with_the_tests():
+    """Ends a server or a worker when the tests' process does, even if that is killed."""
+    tests = int(os.environ.get("UNWEIGHT_TESTS_PID", os.getpid()))
+
+    def watch():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(tests)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.5)
+        os._exit(1)
+
+    if tests != os.getpid():
+        threading.Thread(target=watch, daemon=True).start()
+
+
 def register():
     from vllm import _custom_ops as wrappers
     from vllm.utils import cpu_triton_utils
 
+    end_with_the_tests()
+    os.register_at_fork(after_in_child=end_with_the_tests)
     native = torch.ops._C
     native.init_cpu_memory_env = lambda nodes: None
     native.greedy_argmax = lambda logits: logits.argmax(-1).flatten()

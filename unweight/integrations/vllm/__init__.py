@@ -1,14 +1,15 @@
-"""The vLLM plug-in: `--quantization unweight` and `--load-format unweight`."""
+"""The vLLM plug-in: a quantization, a load format and a weight-transfer backend named unweight."""
 
 import functools
 
 
 @functools.cache
 def register() -> None:
-    """The entry point, which every vLLM process runs. It makes the two names known, and no more.
+    """The entry point, which every vLLM process runs. It makes the names known, and no more.
 
-    Our native code, operators and hook are loaded only when one of the names is used.
+    Our native code, operators and hooks are loaded only when one of the names is used.
     """
+    from vllm.distributed.weight_transfer import WeightTransferEngineFactory
     from vllm.model_executor.layers.quantization import register_quantization_config
     from vllm.model_executor.model_loader import register_model_loader
 
@@ -17,3 +18,4 @@ def register() -> None:
 
     register_quantization_config("unweight")(UnweightConfig)
     register_model_loader("unweight")(BundleLoader)
+    WeightTransferEngineFactory.register_engine("unweight", f"{__name__}.transfer", "StepTransfer")

@@ -9,11 +9,14 @@ from torch import nn
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.model_loader import BaseModelLoader
 
+# Whether the model that is being built is to be packed, or None outside `create_model`.
 # A speculative draft is small and borrows layers from its target, so it is built dense.
-_is_building_target = ContextVar("is_building_target", default=False)
+_is_packing: ContextVar[bool | None] = ContextVar("is_packing", default=None)
 
 
 class UnweightConfig(QuantizationConfig):
+    has_built_target = False  # Some drafts are then built without `create_model`.
+
     def __init__(self) -> None:
         super().__init__()
         _hook_model_creation()
@@ -45,12 +48,15 @@ class UnweightConfig(QuantizationConfig):
         from unweight.integrations.vllm import methods, refusals
 
         refusals.check_load_format()  # Some loaders build their model without `create_model`.
-        return methods.method_for(layer, prefix, _is_building_target.get())
+        if (is_packed := _is_packing.get()) is None and not self.has_built_target:
+            raise refusals.unknown_vllm("builds a model without `create_model`")
+        self.has_built_target = self.has_built_target or bool(is_packed)
+        return methods.method_for(layer, prefix, bool(is_packed))
 
 
 @functools.cache
 def _hook_model_creation() -> None:
-    """Our one patch of vLLM, which shows a quantization its layers but never the model.
+    """Patches `create_model`, since vLLM shows a quantization its layers but never the model.
 
     Only the model can tell when loading has ended, and which weights never came.
     """
@@ -58,17 +64,18 @@ def _hook_model_creation() -> None:
 
     @functools.wraps(create)
     def create_model(loader: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
-        if model_config.quantization != "unweight" or model_config.runner_type == "draft":
-            return create(loader, vllm_config, model_config, prefix)
         from unweight.integrations.vllm import packing, refusals
 
-        refusals.check_config(vllm_config)
-        token = _is_building_target.set(True)
+        is_packed = model_config.quantization == "unweight" and model_config.runner_type != "draft"
+        if is_packed:
+            refusals.check_config(vllm_config)
+        token = _is_packing.set(is_packed)
         try:
             model = create(loader, vllm_config, model_config, prefix)
         finally:
-            _is_building_target.reset(token)
-        packing.pack_as_it_loads(model, vllm_config)
+            _is_packing.reset(token)
+        if is_packed:
+            packing.pack_as_it_loads(model, vllm_config)
         return model
 
     BaseModelLoader.create_model = create_model

@@ -4,9 +4,9 @@ vLLM checks neither under a quantization, and never that all shards of a merged 
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,18 @@ Weights = Iterable[tuple[str, Tensor]]
 
 _SHARDED_LAYERS = (LinearBase, RoutedExperts, VocabParallelEmbedding)
 _WRITES = (torch.ops.aten.copy_.default, torch.ops.aten.fill_.Scalar, torch.ops.aten.zero_.default)
+
+
+class Call(NamedTuple):
+    """A call of one of vLLM's weight loaders, less the parameter that it writes to."""
+
+    loader: Callable[..., Any]
+    values: Tensor
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __call__(self, destination: Tensor) -> Any:
+        return self.loader(destination, self.values, *self.args, **self.kwargs)
 
 
 class Account:
@@ -43,34 +55,51 @@ class Account:
             self._parts.add(place)
             self.written += part.numel()
 
-    @contextmanager
-    def destination(self) -> Iterator[Tensor]:
-        """The tensor for vLLM's weight loader to write to."""
-        yield self.parameter
+    def enter(self, call: Call) -> Any:
+        """Make a call that loads some of the parameter, and note what it writes."""
+        with Writes(self.parameter, self):
+            return call(self.parameter)
+
+    def is_missing(self, layer: nn.Module, is_claimed: bool) -> bool:
+        """Whether some of it never came. `is_claimed` says that the model counts it as loaded."""
+        if self.written:
+            return isinstance(layer, _SHARDED_LAYERS) and not self.is_whole
+        # A model may fill a parameter without its loader, and then only the model can say so.
+        return isinstance(self.parameter, nn.Parameter) and (
+            self.parameter.is_meta or not is_claimed
+        )
 
 
-class _Writes(TorchDispatchMode):
+class Writes(TorchDispatchMode):
     """Enters in an account what is written to `destination` through any of its views."""
 
     def __init__(self, destination: Tensor, account: Account) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._address, self._account = destination.untyped_storage().data_ptr(), account
+        self._storage, self._account = destination.untyped_storage(), account
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _WRITES and args[0].untyped_storage().data_ptr() == self._address:
+        if func in _WRITES and args[0].untyped_storage() is self._storage:
             self._account.add(args[0])
         return func(*args, **(kwargs or {}))
 
 
 class Ledger:
-    """An account for each of a model's parameters. `source` names the checkpoint in messages."""
+    """An account for each of a model's parameters and buffers.
+
+    In messages, `source` names the checkpoint, and `cure` says how to avoid rounding a weight.
+    """
 
     def __init__(
-        self, model: nn.Module, source: str, open_account: Callable[[Tensor], Account] = Account
+        self,
+        model: nn.Module,
+        source: str,
+        open_account: Callable[[Tensor], Account] = Account,
+        cure: str = "pass --dtype {stored}, and no --quantization",
     ) -> None:
-        self._model, self._source = model, source
-        self._accounts = {name: open_account(p) for name, p in model.named_parameters()}
-        self._current = ""  # The checkpoint's name for the tensor that is being loaded.
+        self._model, self._source, self._cure = model, source, cure
+        tensors = itertools.chain(model.named_parameters(), model.named_buffers())
+        self._accounts = {name: open_account(tensor) for name, tensor in tensors}
+        self.current = ""  # The checkpoint's name for the tensor that is being loaded.
 
     def load(self, load_weights: Callable[[Weights], set[str] | None], weights: Weights) -> Any:
         """Calls a model's `load_weights`, and returns its result if the load was sound."""
@@ -95,15 +124,14 @@ class Ledger:
 
     def _announce(self, weights: Weights) -> Weights:
         for name, tensor in weights:
-            self._current = name
+            self.current = name
             yield name, tensor
 
     def _watch(self, account: Account, loader: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(loader)
         def load(param: Tensor, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> Any:
             self._check_exact(loaded_weight, param.dtype)
-            with account.destination() as destination, _Writes(destination, account):
-                return loader(destination, loaded_weight, *args, **kwargs)
+            return account.enter(Call(loader, loaded_weight, args, kwargs))
 
         return load
 
@@ -114,14 +142,10 @@ class Ledger:
         if not ((back == values) | (back.isnan() & values.isnan())).all():
             stored, wanted = (str(t).removeprefix("torch.") for t in (values.dtype, dtype))
             raise UnweightError(
-                f"{self._source}: {self._current} is {stored}, which vLLM would round to {wanted}; "
-                f"pass --dtype {stored}, and no --quantization"
+                f"{self._source}: {self.current} is {stored}, which vLLM would round to {wanted}; "
+                + self._cure.format(stored=stored, wanted=wanted)
             )
 
     def _is_missing(self, name: str, loaded: set[str] | None) -> bool:
-        account = self._accounts[name]
         layer = self._model.get_submodule(name.rpartition(".")[0])
-        if account.parameter.is_meta or (account.written and isinstance(layer, _SHARDED_LAYERS)):
-            return not account.is_whole
-        # A model may fill a parameter without its loader, and then only the model can say so.
-        return not account.written and loaded is not None and name not in loaded
+        return self._accounts[name].is_missing(layer, loaded is None or name in loaded)

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
-from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import (
+    ColumnParallelLinear,
     LinearBase,
     LinearMethodBase,
+    ReplicatedLinear,
+    RowParallelLinear,
     UnquantizedLinearMethod,
     register_weight_loader_v2_supported_method,
 )
@@ -23,18 +25,24 @@ from vllm.model_executor.utils import set_weight_attrs
 from unweight.integrations.vllm import refusals
 
 MIN_FEATURES = 64  # Of a linear's input and output. Padding would make a thinner one larger.
+# These leave the product to the layer's method. Any other `forward`, such as a router's, may hand
+# the weight to a kernel of its own, which would have to decode it in each step.
+_KNOWN_FORWARDS = (
+    ColumnParallelLinear.forward,
+    ReplicatedLinear.forward,
+    RowParallelLinear.forward,
+)
 
 
 def method_for(layer: Any, prefix: str, is_packed: bool) -> Any:
     """The method of a layer that is being built. None leaves the choice to vLLM."""
     if isinstance(layer, LinearBase):
-        is_dense = (
-            not is_packed
-            or layer.params_dtype is not torch.bfloat16
-            or min(layer.input_size, layer.output_size) < MIN_FEATURES
-            or isinstance(layer, GateLinear)  # A router has kernels of its own, with FP32 output.
+        is_known = (
+            type(layer).forward in _KNOWN_FORWARDS
+            and layer.params_dtype is torch.bfloat16
+            and min(layer.input_size, layer.output_size) >= MIN_FEATURES
         )
-        return UnquantizedLinearMethod() if is_dense else MatrixMethod()
+        return MatrixMethod() if is_packed and is_known else UnquantizedLinearMethod()
     if isinstance(layer, RoutedExperts) and is_packed:
         refusals.check_experts(layer, prefix)
         return ExpertsMethod(layer.moe_config)
@@ -43,6 +51,11 @@ def method_for(layer: Any, prefix: str, is_packed: bool) -> Any:
 
 def _meta(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+
+def _check_packed(layer: nn.Module) -> None:
+    if not hasattr(layer, "unweight_handle"):
+        raise refusals.unknown_vllm("loads a model without its `load_weights`")
 
 
 @register_weight_loader_v2_supported_method
@@ -73,6 +86,9 @@ class MatrixMethod(LinearMethodBase):
         )
         set_weight_attrs(layer.weight, attributes)
 
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
+        _check_packed(layer)
+
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         out: Tensor = torch.ops.vllm.unweight_linear(x, layer.unweight_handle, bias, self.shape[0])
         return out
@@ -102,6 +118,9 @@ class ExpertsMethod(FusedMoEMethodBase):
         layer.w2_weight = nn.Parameter(_meta(num_experts, hidden_size, inner), False)
         set_weight_attrs(layer.w13_weight, attributes)
         set_weight_attrs(layer.w2_weight, attributes)
+
+    def process_weights_after_loading(self, layer: nn.Module) -> None:
+        _check_packed(layer)
 
     def get_fused_moe_quant_config(self, layer: nn.Module) -> Any:
         return FUSED_MOE_UNQUANTIZED_CONFIG
