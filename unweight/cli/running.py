@@ -1,6 +1,8 @@
 """tune and bench: the commands that time compressed weights."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -8,6 +10,7 @@ import click
 from unweight.cli import show
 from unweight.cli.bundles import PATH, revision_option
 from unweight.cli.console import Report, plain, reporting
+from unweight.errors import UnweightError
 from unweight.sizes import parse_size
 
 
@@ -22,6 +25,18 @@ def check_size(context: click.Context, option: click.Parameter, text: str | None
         return None if text is None else parse_size(text)
     except ValueError as error:
         raise click.BadParameter(str(error)) from None
+
+
+@contextlib.contextmanager
+def blaming(folder: Path, failure: str) -> Iterator[None]:
+    """Turn whatever a model's files make a library raise into one line that names the model."""
+    try:
+        yield
+    except (UnweightError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).strip().partition("\n\n")[0].split())
+        raise UnweightError(f"{folder}: {failure}: {type(error).__name__}: {cause}") from error
 
 
 device_option = click.option(
@@ -66,7 +81,8 @@ def tune(
     def say(line: str) -> None:
         click.echo(plain(line), err=True)
 
-    return tune_bundle(folder, output, batch_sizes, memory_budget, device_map, say)
+    with blaming(folder, "cannot be tuned"):
+        return tune_bundle(folder, output, batch_sizes, memory_budget, device_map, say)
 
 
 @click.command()

@@ -13,7 +13,7 @@ import click
 from unweight.cli import show
 from unweight.cli.bundles import PATH, moved_base_option, revision_option
 from unweight.cli.console import Report, one_line_errors, plain, reporting, wants_json
-from unweight.cli.running import device_option
+from unweight.cli.running import blaming, device_option
 from unweight.cores import usable_cores
 from unweight.errors import UnweightError
 from unweight.system import END_OF_INPUT_KEYS
@@ -96,27 +96,14 @@ def _locate(bundle: str, revision: str | None) -> "Location":
 
 @contextlib.contextmanager
 def _running(location: "Location", threads: int | None, **options: Any) -> Iterator["TextModel"]:
-    """Load a model. Whatever its files make a library raise, then or later, becomes one line."""
+    """Load a model for the block to use. A failure of either becomes one line."""
     from unweight.integrations.transformers.text.load import load_text_model
 
     _use_threads(threads)
-    with _blaming(location, "cannot be loaded"):
+    with blaming(location.path, "cannot be loaded"):
         model = load_text_model(location.path, **options)
-    with _blaming(location, "cannot generate text"):
+    with blaming(location.path, "cannot generate text"):
         yield model
-
-
-@contextlib.contextmanager
-def _blaming(location: "Location", failure: str) -> Iterator[None]:
-    try:
-        yield
-    except (UnweightError, OSError, MemoryError):
-        raise
-    except Exception as error:
-        cause = " ".join(str(error).strip().partition("\n\n")[0].split())
-        raise UnweightError(
-            f"{location.path}: {failure}: {type(error).__name__}: {cause}"
-        ) from error
 
 
 def _use_threads(threads: int | None) -> None:

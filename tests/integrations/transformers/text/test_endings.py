@@ -1,6 +1,7 @@
 """What ends an answer, in our loop and in transformers' own."""
 
 import pytest
+import transformers
 
 from unweight.integrations.transformers.text.generation import TextModel
 
@@ -36,6 +37,14 @@ def test_each_configs_end_counts_and_is_not_shown(model, tokenizer, owner):
     model.generation_config.eos_token_id = tokenizer.eos_token_id
     getattr(model, owner).eos_token_id = tokenizer.encode("zc")
     assert answer(model, tokenizer) == ("ab", 4)
+
+
+def test_a_default_end_of_the_configs_class_is_ignored_if_it_is_text(tokenizer):
+    default = transformers.LlamaConfig().eos_token_id
+    text = f"a{tokenizer.decode([default])}b"
+    model = reciter(tokenizer, f"{text}<end>")
+    model.config.eos_token_id = default
+    assert answer(model, tokenizer) == (text, 4)
 
 
 def test_the_end_of_a_turn_counts(model):

@@ -38,6 +38,16 @@ def test_with_no_seed_the_chances_are_the_same():
     assert (shares - expected).abs().max() < 0.035
 
 
+@pytest.mark.parametrize("top_k", [1, 3, 6, 50])
+def test_with_no_seed_top_k_leaves_the_same_tokens_ties_included(top_k):
+    torch.manual_seed(0)
+    logits = torch.tensor([[0, 1, 0.5, -torch.inf, 0.5, 0.9, -torch.inf]])
+    processors = [TopKLogitsWarper(top_k)]
+    picker = TokenPicker(IDS, processors, samples=True, is_seeded=False)
+    left = processors[0](IDS, logits)[0].isfinite().nonzero()[:, 0].tolist()
+    assert sorted({picker.pick(logits.clone()) for _ in range(200)}) == left
+
+
 def test_penalties_count_only_the_answer():
     class Config:
         temperature = None

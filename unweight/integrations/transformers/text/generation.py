@@ -211,9 +211,14 @@ def _listed(setting: Any) -> list[Any]:
 
 def _end_tokens(model: Any, tokenizer: Any) -> list[int]:
     """Each token that the tokenizer or any config names as an end. They often disagree."""
-    owners = (model.generation_config, model.config, model.config.get_text_config(), tokenizer)
-    named = [getattr(owner, "eos_token_id", None) for owner in owners]
-    named.append(getattr(tokenizer, "eot_token_id", None))  # The end of a turn.
+    named = [model.generation_config.eos_token_id]
+    named += [getattr(tokenizer, name, None) for name in ("eos_token_id", "eot_token_id")]
+    for config in (model.config, model.config.get_text_config()):
+        ends = _listed(getattr(config, "eos_token_id", None))
+        # A config that names none has its class's, which in another vocabulary may be a word.
+        if ends == _listed(getattr(type(config), "eos_token_id", None)):
+            ends = [end for end in ends if not tokenizer.decode([end], skip_special_tokens=True)]
+        named.append(ends)
     return list(dict.fromkeys(token for each in named for token in _listed(each) if token >= 0))
 
 

@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import MinPLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 # Dividing by a lower temperature could overflow, so it is taken as 0.
 MIN_TEMPERATURE = 1e-4
 # Processors that do not care which tokens the scores belong to.
-_BY_SCORE_ALONE = (TopPLogitsWarper, MinPLogitsWarper)
+_BY_SCORE_ALONE = (TopKLogitsWarper, TopPLogitsWarper, MinPLogitsWarper)
 
 
 @dataclass(frozen=True)
@@ -79,8 +80,18 @@ class TokenPicker:
         return token
 
     def _draw_among_candidates(self, scores: Tensor) -> int:
-        candidates = (scores[0] != -torch.inf).nonzero()[:, 0]
+        candidates = self._candidates(scores[0])
         few = scores[:, candidates]
         for processor in self._on_candidates:
             few = processor(self._ids, few)
         return int(candidates[torch.multinomial(few.softmax(-1), 1)])
+
+    def _candidates(self, scores: Tensor) -> Tensor:
+        """The tokens that top-k will leave if it comes next, or else all that are possible."""
+        top_k = next((p.top_k for p in self._on_candidates[:1] if type(p) is TopKLogitsWarper), 0)
+        if not 0 < top_k < len(scores):
+            return (scores != -torch.inf).nonzero()[:, 0]
+        if not scores.is_cpu:
+            return (scores >= scores.topk(top_k).values[-1]).nonzero()[:, 0]
+        array = scores.numpy()  # NumPy's selection is vectorised and torch's is not.
+        return torch.from_numpy(np.flatnonzero(array >= np.partition(array, -top_k)[-top_k]))
