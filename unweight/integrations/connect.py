@@ -10,7 +10,7 @@ from unweight.torch.loading.frozen import update_frozen_warning
 
 
 def connect(model: nn.Module) -> None:
-    """Bring up to date all that spans several layers, after any were compressed or made plain."""
+    """Update a model's fusions, hooks and footprint, after layers were compressed or made plain."""
     fuse_swiglus(model)
     update_prefetch_hooks(model)
     correct_footprints(model)

@@ -21,7 +21,7 @@ class Footprint:
 
 
 def correct_footprints(model: nn.Module) -> None:
-    """Correct the method on each module that has it and has compressed weights, and no other."""
+    """Replace `get_memory_footprint` on the modules with compressed weights, and no others."""
     for module in model.modules():
         if hasattr(type(module), "get_memory_footprint"):
             vars(module).pop("get_memory_footprint", None)

@@ -117,6 +117,7 @@ def test_counting_memory_decodes_nothing(monkeypatch):
     assert len({t.untyped_storage().data_ptr() for t in model.state_dict().values()}) == 4
     weight = model[0].weight
     assert weight.storage().size() == weight.packed.nbytes // 2 and not weight.is_shared()
+    assert not weight.untyped_storage().is_cuda
     assert weight[3:].untyped_storage().data_ptr() == weight.storage().data_ptr() != 0
 
 

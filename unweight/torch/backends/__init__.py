@@ -92,7 +92,7 @@ def decode(weight: PackedWeight) -> Tensor:
 
 
 def repack(weight: PackedWeight, format: Format) -> PackedWeight:
-    """The weight in another format, and then on the host; or else itself."""
+    """The weight in that format: itself if it has it, and else a new one on the host."""
     if weight.format == format:
         return weight
     if weight.format != CPU_PALETTE:

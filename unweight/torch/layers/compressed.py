@@ -82,7 +82,7 @@ class CompressedLayer(Swapped):
             weight.store.entries[id(entry)] = entry
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        """State dicts that were taken earlier keep the old values. Other aliases get the new."""
+        """Loads new values, which every alias sees but the entries of earlier state dicts."""
         for name, weight in self.compressed_parameters().items():
             if prefix + name in state_dict:
                 store = weight.store

@@ -6,7 +6,7 @@ from unweight.torch.layers.compressed import CompressedLayer
 
 
 class Embedding(CompressedLayer, nn.Embedding):
-    """Its `forward` is torch's. The parameter decodes only the rows that are looked up."""
+    """An `nn.Embedding` whose weight decodes only the rows that are looked up."""
 
     _plain_class = nn.Embedding
     _overrides = False

@@ -21,15 +21,15 @@ def has_experts_interface(module: nn.Module) -> bool:
 
 
 def parts_of(module: Any, name: str) -> int:
-    """Two if each expert of that stack has gate's rows followed by up's, and else one."""
+    """How many matrices each expert of a stack has: two if gate's rows are followed by up's."""
     return 2 if name == "gate_up_proj" and not module.is_transposed else 1
 
 
 class Experts(CompressedLayer):
-    """Plain SwiGLU experts run in one grouped kernel.
+    """A layer's experts, whose stacked weights stay compressed.
 
-    Any others, and all under `exact` or autograd, are decoded for the implementation that the
-    model's config names.
+    Plain SwiGLU experts run in one grouped kernel. Any others, and all under `exact` or autograd,
+    are decoded for the implementation that the model's config names.
     """
 
     exact = False

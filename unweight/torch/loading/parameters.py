@@ -60,7 +60,7 @@ class ModelParameter(NamedTuple):
         return tensor
 
     def obstacle(self, values: Tensor | None = None) -> str | None:
-        """Why it cannot be compressed, with its own values or these, if it cannot.
+        """Why it cannot be compressed, or None. `values` stand in for its own.
 
         While one owner needs the dense weight, a compressed one beside it would only add memory.
         """

@@ -83,7 +83,10 @@ class _PlainFiles:
 
 
 class Source:
-    """One model's files. It takes `subfolder`, `variant`, `base` and the Hub's out of `options`."""
+    """One model's files, in a bundle or a plain folder.
+
+    It takes `subfolder`, `variant`, `base` and the Hub's options out of `options`.
+    """
 
     def __init__(self, given: str | os.PathLike[str], options: dict[str, Any]) -> None:
         self._subfolder = (options.pop("subfolder", None) or "").strip("/")

@@ -137,14 +137,13 @@ class LazyTensor(Tensor):
         return super()._typed_storage()  # type: ignore[no-untyped-call]
 
     def _storage_of(self, store: Store, is_typed: bool) -> memory.CompressedStorage:
-        """A parameter's counts the compressed bytes. An alias's counts what would be saved."""
+        """A storage that counts compressed bytes for a parameter, and dense ones for an alias."""
         dense_bytes = math.prod(store.values.shape) * store.dtype.itemsize
         nbytes = store.values.nbytes if self._is_param else dense_bytes
         return memory.CompressedStorage(store, nbytes, super().untyped_storage(), is_typed)
 
     def is_shared(self) -> bool:
-        store = self.packed_store()
-        return store.is_shared or self.is_cuda if store else self.hold().is_shared()  # type: ignore[no-untyped-call]
+        return bool(self.untyped_storage().is_shared())
 
     def share_memory_(self) -> Self:
         if store := self.packed_store():
@@ -194,7 +193,7 @@ def _run_dense(func: Any, args: Any, kwargs: Any) -> Any:
         return dense
 
     def keep_lazy(output: Tensor) -> Tensor:
-        """Some operators return a view and do not say so, and a write to it would be lost."""
+        """`output`, as a lazy view if it is a view that the operator did not declare."""
         for dense, lazy in decoded:
             if output.dtype is dense.dtype and internals.is_alias_of(output, dense):
                 layout = output.shape, output.stride(), output.storage_offset()

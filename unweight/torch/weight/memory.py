@@ -67,13 +67,13 @@ class CompressedStorage:
     """
 
     def __init__(self, store: Store, nbytes: int, placeholder: Any, is_typed: bool) -> None:
-        """`placeholder` is the weight's own storage object, which has no memory."""
         self._store = store
         self._nbytes = nbytes
         self._is_typed = is_typed
         self.device = store.values.device
+        self.is_cuda = self.device.type == "cuda"
         self.dtype = store.dtype if is_typed else torch.uint8
-        self._placeholder = placeholder
+        self._placeholder = placeholder  # The weight's own storage object, which has no memory.
 
     def nbytes(self) -> int:
         return self._nbytes if self._store.packed else self._store.read().nbytes
@@ -85,6 +85,10 @@ class CompressedStorage:
         return self.nbytes() // self.element_size()
 
     __len__ = size
+
+    def is_shared(self) -> bool:
+        store = self._store
+        return store.is_shared or self.is_cuda if store.packed else bool(self._real().is_shared())
 
     def data_ptr(self) -> Address | int:
         return Address(self._store) if self._store.packed else self._store.read().data_ptr()

@@ -159,7 +159,7 @@ class CompressedParameter(LazyTensor):
         return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A pickled model stays compressed. A state dict is an ordinary checkpoint."""
+        """Pickles a parameter compressed, and a state dict's entry as a dense tensor."""
         if self._is_param:
             return _parameter, (self.store, self.requires_grad)
         return super().__reduce_ex__(protocol)

@@ -80,7 +80,9 @@ class Store:
                 return self.values
             if reason:
                 self._refuse_if_shared()
-            with internals.without_modes():  # A tracer's mode would leave it a tensor with no values.
+            with (
+                internals.without_modes()
+            ):  # A tracer's mode would leave it a tensor with no values.
                 dense = self.values = self.hold()
             self.report(reason)
         return dense
@@ -122,7 +124,7 @@ class Store:
 
 
 def _in_shared_memory(weight: PackedWeight) -> PackedWeight:
-    """A copy. To move the payloads themselves would free memory that native objects point to."""
+    """A copy in shared memory. Moving the payloads would free what native objects point to."""
     weight.check()
     sizes = [padded(payload.nbytes, _PAYLOAD_ALIGNMENT_BYTES) for payload in weight.payloads]
     with torch.inference_mode(False):

@@ -12,7 +12,7 @@ from unweight.torch import require
 
 
 def quieten_transformers() -> None:
-    """For commands, which report their own progress."""
+    """Turn off transformers' progress bars, for commands that show their own."""
     require("transformers")
     import transformers
 
