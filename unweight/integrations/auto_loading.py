@@ -52,7 +52,9 @@ def enable_auto_loading() -> None:
         for owner in (diffusers.DiffusionPipeline, diffusers.ModelMixin):
             _patch(owner, "from_pretrained", _sending_to(_load_diffusers))
     if find_spec("peft"):
-        _patch(transformers.integrations.PeftAdapterMixin, "load_adapter", _loading_adapter)
+        from transformers.integrations.peft import PeftAdapterMixin
+
+        _patch(PeftAdapterMixin, "load_adapter", _loading_adapter)
         for module in map(importlib.import_module, _PEFT_MODULES):
             _patch(module, "load_peft_weights", _reading_peft_weights)
 

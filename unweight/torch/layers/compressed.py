@@ -50,7 +50,7 @@ class CompressedLayer(Swapped):
                 weight.data = fn(weight.detach())
             elif (target.dtype, target.device) != (weight.dtype, weight.device):
                 weight.convert(target.dtype, target.device)
-            elif target.is_cpu and target.is_shared():  # type: ignore[no-untyped-call]
+            elif target.is_cpu and target.is_shared():
                 weight.share_memory_()
         # Torch gets a twin without those weights, as other threads may be running this layer.
         others = {name: p for name, p in self._parameters.items() if name not in weights}
@@ -76,7 +76,7 @@ class CompressedLayer(Swapped):
         super().__setattr__(name, value)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, weight in () if keep_vars else self.compressed_parameters().items():
             entry = destination[prefix + name]
             weight.store.entries[id(entry)] = entry

@@ -35,7 +35,7 @@ class FrozenWarning:
     def _register(self) -> None:
         hook = partial(_on_gradient, weakref.ref(self))
         trainable = (vector for vector in self._vectors if vector.requires_grad and vector.is_leaf)
-        self._handles = [vector.register_post_accumulate_grad_hook(hook) for vector in trainable]  # type: ignore[no-untyped-call]
+        self._handles = [vector.register_post_accumulate_grad_hook(hook) for vector in trainable]
 
     def remove(self) -> None:
         for handle in self._handles:

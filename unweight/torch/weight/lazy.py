@@ -129,7 +129,7 @@ class LazyTensor(Tensor):
 
     def storage(self) -> Any:
         store = self.packed_store()
-        return self._storage_of(store, is_typed=True) if store else self.hold().storage()  # type: ignore[no-untyped-call]
+        return self._storage_of(store, is_typed=True) if store else self.hold().storage()
 
     def _typed_storage(self) -> Any:
         if store := self.packed_store():
@@ -150,7 +150,7 @@ class LazyTensor(Tensor):
             store.move_to_shared_memory()
             store.is_shared = self.is_cpu
         else:
-            self.hold().share_memory_()  # type: ignore[no-untyped-call]
+            self.hold().share_memory_()
         return self
 
     def __dlpack__(self, **options: Any) -> Any:

@@ -95,7 +95,7 @@ class CompressedStorage:
 
     def _real(self) -> Any:
         dense = expose(self._store)
-        return dense.storage() if self._is_typed else dense.untyped_storage()  # type: ignore[no-untyped-call]
+        return dense.storage() if self._is_typed else dense.untyped_storage()
 
     def __getattr__(self, name: str) -> Any:
         if name in internals.STORAGE_IDENTITY:
@@ -111,7 +111,7 @@ class CompressedStorage:
         self._real()[index] = value
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._real())
+        yield from self._real()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._real().__reduce_ex__(protocol)

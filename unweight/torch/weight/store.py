@@ -54,7 +54,7 @@ class Store:
     def decoded(self) -> Tensor | None:
         """The dense values if they are in memory: for good, or because someone holds them."""
         values, held = self.values, self._held
-        return values if isinstance(values, Tensor) else held and held()
+        return values if isinstance(values, Tensor) else held() if held else None
 
     def read(self) -> Tensor:
         """The dense values, which the caller must not change."""
@@ -105,8 +105,8 @@ class Store:
         with lock:
             values = self.values
             if isinstance(values, Tensor):
-                values.share_memory_()  # type: ignore[no-untyped-call]
-            elif not values.payloads[0].is_shared():  # type: ignore[no-untyped-call]
+                values.share_memory_()
+            elif not values.payloads[0].is_shared():
                 self.values = _in_shared_memory(values)
 
     def __deepcopy__(self, memo: Any) -> "Store":
@@ -128,7 +128,7 @@ def _in_shared_memory(weight: PackedWeight) -> PackedWeight:
     weight.check()
     sizes = [padded(payload.nbytes, _PAYLOAD_ALIGNMENT_BYTES) for payload in weight.payloads]
     with torch.inference_mode(False):
-        block = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu").share_memory_()  # type: ignore[no-untyped-call]
+        block = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu").share_memory_()
         places = zip(block.split(sizes), weight.payloads, strict=True)
         return replace(weight, payloads=tuple(to[: len(old)].copy_(old) for to, old in places))
 
