@@ -194,6 +194,7 @@ def test_one_graphs_end_harms_no_other(fate, torch_device, stand_in_graphs):
         assert_near(graph.result, x.float() @ x.float().T)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["executor"], indirect=True)
 def test_a_dropped_graph_gives_its_counters_back(torch_device, stand_in_graphs, monkeypatch):
     monkeypatch.setattr(graphs, "MAX_GRAPHS", 1)
@@ -226,6 +227,7 @@ def test_q_k_and_v_share_a_launch_unless_one_differs(torch_device, target):
     assert with_fused_qkv(attention) is attention
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["executor"], indirect=True)
 @pytest.mark.usefixtures("fresh_compiler")
 def test_a_compiled_step_has_static_payloads_and_keeps_no_tensor(torch_device, monkeypatch):

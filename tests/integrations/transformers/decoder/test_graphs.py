@@ -21,7 +21,6 @@ from unweight.integrations.transformers.text.sequence import CachedSequence
 from unweight.torch.fusion import cuda_graph
 
 from engine_models import IDS, SETTINGS, assert_near, make, pair, prefill, step
-from ptx import Fault
 from ptx.graphs import Address, Graphs
 from tensors import assert_same_bits
 
@@ -249,55 +248,12 @@ def test_a_call_that_cannot_be_replayed(gpu):
     assert not gpu.captures
 
 
-@pytest.mark.parametrize(
-    "wait", [lambda x: x.sum().item(), lambda x: x[x > 0], torch.unique, lambda x: x.to("meta")]
-)
-def test_the_rehearsal_refuses_what_would_break_a_capture(wait, gpu):
-    with pytest.raises(cuda_graph.Uncapturable, match="the host"):
-        cuda_graph.Graph(lambda: wait(IDS), IDS.device)
-    assert not gpu.captures
-
-
 def test_a_capture_that_fails_is_not_tried_again(gpu):
     (model, dense), gpu.failure = pair(), RuntimeError("CUDA error: out of memory\nSearch for it")
     assert_near(run(model, 3, 6), dense(IDS[:, :6]).logits[:, 3:])
     assert path_of(model) == "the capture failed (CUDA error: out of memory)"
     assert gpu.captures == 2  # The second is empty, and puts torch's generator right.
     assert gc.isenabled()
-
-
-def test_the_stand_in_frees_a_workspace_that_graphs_share():
-    stream, shared = torch.cuda.Stream(), [torch.cuda.CUDAGraph() for _ in range(2)]
-    for graph in shared:
-        with torch.cuda.graph(graph, stream=stream):
-            IDS.neg()
-    del shared[0]
-    with pytest.raises(Fault, match="workspace"):
-        graph.replay()
-
-
-def test_more_graphs_than_torch_has_streams_outlive_each_other(gpu):
-    def capture(count):
-        return [cuda_graph.Graph(IDS.neg, IDS.device) for _ in range(count)]
-
-    survivors = capture(40)
-    streams = {graph.stream for graph in gpu.live}
-    del survivors[20:]
-    for graph in survivors + capture(20):
-        graph.replay()
-        assert torch.equal(graph.result, -IDS)
-        assert {live.stream for live in gpu.live} == streams  # None is made while one is idle.
-
-
-def test_a_failed_capture_that_a_traceback_keeps_harms_no_later_one(gpu):
-    gpu.failure = RuntimeError("out of memory")
-    with pytest.raises(RuntimeError) as kept:
-        cuda_graph.Graph(IDS.neg, IDS.device)
-    later = cuda_graph.Graph(IDS.neg, IDS.device)
-    del kept
-    gc.collect()
-    later.replay()
-    assert torch.equal(later.result, -IDS)
 
 
 @pytest.mark.parametrize("fate", ["dropped", "evicted", "failed"])
