@@ -326,7 +326,7 @@ def test_a_restarted_sender_goes_on(sender):
     assert bits(receiver.receive(path)) == expected
 
 
-@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+@pytest.mark.parametrize("error", [RuntimeError, TimeoutError, KeyboardInterrupt])
 def test_a_failed_send_leaves_nothing_and_the_next_is_whole(sender, error):
     tensors = weights()
     first = sender.send(tensors)

@@ -76,6 +76,17 @@ class _Job(NamedTuple):
     base: _Kept | None
 
 
+class _CallersError(Exception):
+    """Carries an OSError of the caller's iterable, which would be taken for one of the folder."""
+
+
+def _carrying_errors(pairs: Pairs) -> Pairs:
+    try:
+        yield from pairs
+    except OSError as error:
+        raise _CallersError(error) from None
+
+
 class WeightSender:
     """Writes a model's weights into `folder` after each training step, as what has changed.
 
@@ -97,8 +108,11 @@ class WeightSender:
         if whole:
             last = None
         pairs = tensors.items() if isinstance(tensors, Mapping) else tensors
-        with staged_folder(path, (), (), force=False) as staging:
-            sent = _StepWriter(path, last).write(staging, pairs)
+        try:
+            with staged_folder(path, (), (), force=False) as staging:
+                sent = _StepWriter(path, last).write(staging, _carrying_errors(pairs))
+        except _CallersError as carrier:
+            raise carrier.args[0] from carrier.args[0].__cause__
         self._last = sent
         return path
 
