@@ -86,7 +86,8 @@ def check_config(config: Any) -> None:
     for field in fields(config):
         if field.default is None and field.name not in _KNOWN_FEATURES:
             features[_flag(field.name)] = getattr(config, field.name) is not None
-    for offload in filter(is_dataclass, vars(config.offload_config).values()):
+    offloads: list[Any] = list(filter(is_dataclass, vars(config.offload_config).values()))
+    for offload in offloads:
         for name, default in vars(type(offload)()).items():
             features[_flag(name)] = getattr(offload, name) != default
     for feature, is_used in features.items():

@@ -49,7 +49,8 @@ class StepTransfer(WeightTransferEngine):
             raise _cannot_update("weights that the compiler has frozen")
         if _groups():
             _report_from_last_rank()
-        self.shutdown()
+        self._replica = Replica()
+        self._applied: dict[str, Version] = {}  # What the model holds.
 
     def init_transfer_engine(self, init_info: Any) -> None:
         """There is no connection to make."""
@@ -88,7 +89,7 @@ class StepTransfer(WeightTransferEngine):
     def shutdown(self) -> None:
         """Drop the host's copy."""
         self._replica = Replica()
-        self._applied: dict[str, Version] = {}
+        self._applied = {}
 
 
 def _cannot_update(what: str) -> UnweightError:
