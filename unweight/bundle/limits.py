@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from unweight.system import memory_bytes as memory_bytes
-
 MAX_HEADER_BYTES = 100_000_000  # The safetensors library's own limit. It holds for indexes too.
 MAX_MANIFEST_BYTES = 256 << 20  # Enough for about 5 TB of weights.
 MAX_TENSORS = 1_000_000  # In one file.
