@@ -44,7 +44,7 @@ if sys.platform == "win32":
         if handle == -1:
             code = ctypes.get_last_error()
             error = ctypes.WinError(code)
-            cause = IN_USE if code == _SHARING_VIOLATION else os.strerror(error.errno)
+            cause = IN_USE if code == _SHARING_VIOLATION else os.strerror(error.errno or 0)
             raise OSError(error.errno, cause, str(path), code)
         return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
 
