@@ -19,8 +19,6 @@ from zipnn import ZipNN
 
 from race import THREADS
 
-# It clears the bit by which OpenSSL knows of the SHA instructions, on x86 and on Arm.
-WITHOUT_SHA = {"OPENSSL_ia32cap": ":~0x20000000", "OPENSSL_armcap": "1"}
 _ZIPNN_BLOCK_BYTES = 64 << 20
 _OPENZL_BLOCK_BYTES = 1 << 20
 _FRAME = struct.Struct("<QQ")  # Where a block was, and its compressed size.
@@ -33,20 +31,19 @@ class Tool(NamedTuple):
     decompress: Step
 
 
-def run(*words: object, environment: dict[str, str] | None = None) -> None:
+def run(*words: object) -> None:
     """Run a command, from beside this Python if it is there."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    variables = os.environ | {"PATH": path} | (environment or {})
+    variables = os.environ | {"PATH": path}
     subprocess.run(list(map(str, words)), check=True, capture_output=True, env=variables)
 
 
-def unweight(*options: object, environment: dict[str, str] | None = None) -> Tool:
-    command = functools.partial(run, "unweight", environment=environment)
+def unweight(*options: object) -> Tool:
     return Tool(
-        lambda source, target: command(
-            "compress", source, "-o", target, "--threads", THREADS, *options
+        lambda source, target: run(
+            "unweight", "compress", source, "-o", target, "--threads", THREADS, *options
         ),
-        lambda source, target: command("decompress", source, "-o", target),
+        lambda source, target: run("unweight", "decompress", source, "-o", target),
     )
 
 

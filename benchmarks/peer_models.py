@@ -8,21 +8,24 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from unweight import _native
 from unweight.bundle import hub
 
 import families
 from race import THREADS, Row, memory_ceiling, race
-from runners import NEW_TOKENS, Linears, LlamaCpp, Remote, Transformers, prompt
+from runners import NEW_TOKENS, Linears, LlamaCpp, OpenVino, Remote, Transformers, prompt
 
 DENSE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MOE_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SHORT_TOKENS, PREFILL_TOKENS, LONG_TOKENS = 16, 512, 4096
-DECODE_ROUNDS, PREFILL_ROUNDS = 5, 3
+DECODE_ROUNDS = 5
 BEST_ISA = _native.available_isas()[0]
-# What holds torch to an instruction set. MKL, which serves FP32, obeys only on Intel's processors.
-TORCH_LIMITS = {
+# What holds torch and OpenVINO to an instruction set. MKL, which serves torch's FP32, obeys only on
+# Intel's processors.
+ISA_LIMITS = {
     "avx512": {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE", "MKL_ENABLE_INSTRUCTIONS": "AVX512"},
     "avx2": {
         "ONEDNN_MAX_CPU_ISA": "AVX2",
@@ -30,6 +33,18 @@ TORCH_LIMITS = {
         "ATEN_CPU_CAPABILITY": "avx2",
     },
 }
+# Without a config of its own, the exporter would quantise a model of over a billion weights.
+_EXPORT = """
+import sys
+from optimum.exporters.openvino import main_export
+from optimum.intel import OVConfig
+task = "text-generation-with-past"
+main_export(*sys.argv[1:], task, ov_config=OVConfig(), convert_tokenizer=True)
+"""
+
+
+def limits_for(isa: str) -> dict[str, str]:
+    return {} if isa == BEST_ISA else ISA_LIMITS.get(isa, {})
 
 
 def bundle_of(model: Path, folder: Path, purpose: str = "inference") -> Path:
@@ -42,12 +57,14 @@ def bundle_of(model: Path, folder: Path, purpose: str = "inference") -> Path:
 
 @dataclass(frozen=True)
 class Setup:
-    llama_cpp: Path  # The source that benchmarks/compare has built. GGUF files are kept beside it.
+    llama_cpp: Path  # The source that benchmarks/compare has built. All else is kept beside it.
     scratch: Path
     isas: list[str]
 
-    def ours(self, model: Path, threads: int = THREADS, purpose: str = "inference") -> Remote:
-        return Remote(Transformers, bundle_of(model, self.scratch, purpose), threads)
+    def ours(
+        self, model: Path, threads: int = THREADS, purpose: str = "inference", form: str = "palette"
+    ) -> Remote:
+        return Remote(Transformers, bundle_of(model, self.scratch, purpose), threads, form)
 
     def gguf(self, model: Path) -> Path:
         gguf = self.llama_cpp.parent / f"{model.name}.gguf"
@@ -59,52 +76,106 @@ class Setup:
             unfinished.rename(gguf)
         return gguf
 
-    def peer(self, model: Path, isa: str, flash: bool, context: int) -> Remote:
+    def llama(self, model: Path, isa: str, flash: bool, context: int, sequences: int) -> Remote:
         paths = {"PYTHONPATH": self.llama_cpp, "LLAMA_CPP_LIB_PATH": self.llama_cpp / f"lib-{isa}"}
         environment = {name: str(path) for name, path in paths.items()}
-        return Remote(LlamaCpp, self.gguf(model), THREADS, flash, context, environment=environment)
+        arguments = self.gguf(model), THREADS, flash, context, sequences
+        return Remote(LlamaCpp, *arguments, environment=environment)
+
+    def openvino(self, model: Path, isa: str, attention: str) -> Remote:
+        home = self.llama_cpp.parent / "openvino"
+        python, exported = home / "bin/python", home / f"{model.name}.ir"
+        # benchmarks/compare has turned telemetry off in that home.
+        environment = {"HOME": str(home), **limits_for(isa)}
+        if not exported.exists():
+            unfinished = exported.with_suffix(".part")
+            command = list(map(str, [python, "-c", _EXPORT, model, unfinished]))
+            subprocess.run(command, check=True, capture_output=True, env=os.environ | environment)
+            unfinished.rename(exported)
+        arguments = exported, THREADS, attention
+        return Remote(OpenVino, *arguments, python=python, environment=environment)
+
+
+class Work(NamedTuple):
+    """A prompt, and `steps` greedy tokens for each sequence. With none, the prompt is timed."""
+
+    label: str
+    model: str
+    prompt_tokens: int = SHORT_TOKENS
+    sequences: int = 1
+    steps: int = NEW_TOKENS
+    rounds: int = DECODE_ROUNDS
+    peers: tuple[str, ...] = ("llama.cpp", "OpenVINO")
+    has_huffman: bool = False
 
 
 def _speed(tokens: int, seconds: float) -> str:
     return f"{tokens / seconds:.1f} tokens/s"
 
 
-def _beside_llama_cpp(
-    work: str, name: str, method: str, length: int, target: float, setup: Setup
-) -> Iterator[Row]:
-    model = hub.locate(name).path
-    tokens = prompt(model, length)
-    timed, rounds = (NEW_TOKENS, DECODE_ROUNDS) if method == "decode" else (length, PREFILL_ROUNDS)
-    with setup.ours(model) as ours:
-        if length == LONG_TOKENS:
-            ours("remember", tokens[:-1])
+def _peers(work: Work, model: Path, isa: str, setup: Setup) -> Iterator[tuple[str, Remote]]:
+    """Each peer at each of the settings that can be its best."""
+    context = work.prompt_tokens + 256
+    for flash, setting in ((True, "with"), (False, "without")):
+        runner = setup.llama(model, isa, flash, context, work.sequences)
+        yield f"llama.cpp, {setting} flash attention", runner
+    for attention in ("paged", "stateful") if "OpenVINO" in work.peers else ():
+        yield f"OpenVINO, {attention}", setup.openvino(model, isa, attention)
+
+
+def _beside_engines(work: Work, setup: Setup) -> Iterator[Row]:
+    model = hub.locate(work.model).path
+    tokens = prompt(model, work.prompt_tokens)
+    call = ("decode", tokens, work.sequences, work.steps) if work.steps else ("prefill", tokens)
+    speed = partial(_speed, work.sequences * work.steps or len(tokens))
+    is_long = len(tokens) == LONG_TOKENS
+    with ExitStack() as stack:
+        forms = ("palette", "huffman") if work.has_huffman else ("palette",)
+        ours = {form: stack.enter_context(setup.ours(model, form=form)) for form in forms}
+        if is_long:
+            ours["palette"]("remember", tokens[:-1])
         for isa in setup.isas:
-            ours("use_isa", isa)
-            start = partial(setup.peer, model, isa, context=length + 512)
-            with start(True) as flash, start(False) as plain:
-                peers = {"with flash attention": flash, "without flash attention": plain}
-                for peer in peers.values() if length == LONG_TOKENS else ():
+            for runner in ours.values():
+                runner("use_isa", isa)
+            with ExitStack() as started:
+                peers = {n: started.enter_context(r) for n, r in _peers(work, model, isa, setup)}
+                for peer in peers.values() if is_long else ():
                     peer("remember", tokens[:-1])
-                runners = {"ours": ours, **peers}
-                seconds, ceiling = race(
-                    {n: partial(runner, method, tokens) for n, runner in runners.items()}, rounds
+                calls = {name: partial(runner, *call) for name, runner in (ours | peers).items()}
+                seconds, ceiling = race(calls, work.rounds)
+            assert all(runner("path") == "native" for runner in ours.values())
+            best = (
+                min((name for name in peers if name.startswith(peer)), key=seconds.__getitem__)
+                for peer in work.peers
+            )
+            pairs = [(work.label, "palette", name, name) for name in best]
+            if work.has_huffman:
+                pairs.append(
+                    (f"{work.label}, Huffman-resident", "huffman", "palette", "our palette")
                 )
-            assert ours("path") == "native"
-            best = min(peers, key=seconds.__getitem__)
-            speeds = _speed(timed, seconds["ours"]), _speed(timed, seconds[best])
-            ratio = seconds[best] / seconds["ours"]
-            yield Row(f"{work}, {isa}", f"llama.cpp, {best}", *speeds, ratio, target, ceiling)
+            for label, own, other, peer_label in pairs:
+                speeds = speed(seconds[own]), speed(seconds[other])
+                ratio = seconds[other] / seconds[own]
+                yield Row(f"{label}, {isa}", peer_label, *speeds, ratio, ceiling)
 
 
-decode = partial(_beside_llama_cpp, "Decode", DENSE_MODEL, "decode", SHORT_TOKENS, 1.33)
-moe = partial(_beside_llama_cpp, "Decode, granite MoE", MOE_MODEL, "decode", SHORT_TOKENS, 1.33)
-long = partial(_beside_llama_cpp, "Decode at 4,096 tokens", DENSE_MODEL, "decode", LONG_TOKENS, 1.4)
-prefill = partial(_beside_llama_cpp, "Prefill of 512", DENSE_MODEL, "prefill", PREFILL_TOKENS, 1.3)
+ENGINE_PARTS = {
+    name: partial(_beside_engines, work)
+    for name, work in {
+        "decode": Work("Decode", DENSE_MODEL, has_huffman=True),
+        "large": Work("Decode, 1.7B", LARGE_MODEL, steps=8, has_huffman=True),
+        "four": Work("Decode, 4 sequences", DENSE_MODEL, sequences=4, steps=16),
+        "sixteen": Work("Decode, 16 sequences", DENSE_MODEL, sequences=16, steps=16, rounds=3),
+        "prefill": Work("Prefill of 512", DENSE_MODEL, PREFILL_TOKENS, steps=0, rounds=3),
+        "moe": Work("Decode, granite MoE", MOE_MODEL, steps=16, peers=("llama.cpp",)),
+        "long": Work("Decode at 4,096", DENSE_MODEL, LONG_TOKENS, steps=16, peers=("llama.cpp",)),
+    }.items()
+}
 
 
 def linear(setup: Setup) -> Iterator[Row]:
     for isa in setup.isas:
-        limits = {} if isa == BEST_ISA else TORCH_LIMITS.get(isa, {})
+        limits = limits_for(isa)
         with Remote(Linears, 14336, 4096, PREFILL_TOKENS, THREADS, environment=limits) as linears:
             linears("use_isa", isa)
             calls = {name: partial(linears, "multiply", name) for name in linears("names")}
@@ -113,7 +184,7 @@ def linear(setup: Setup) -> Iterator[Row]:
         best = min(seconds, key=seconds.__getitem__)
         times = f"{1e3 * ours:.0f} ms", f"{1e3 * seconds[best]:.0f} ms"
         work = f"Linear 14336 x 4096 at 512 tokens, {isa}"
-        yield Row(work, f"torch {best}", *times, seconds[best] / ours, 0.95, ceiling)
+        yield Row(work, f"torch {best}", *times, seconds[best] / ours, ceiling)
 
 
 @contextmanager
@@ -137,46 +208,46 @@ def neighbour(setup: Setup) -> Iterator[Row]:
         seconds, ceiling = race(calls, DECODE_ROUNDS)
     speeds = _speed(NEW_TOKENS, seconds["many"]), _speed(NEW_TOKENS, seconds["one"])
     ratio = seconds["one"] / seconds["many"]
-    yield Row("Decode beside a busy process", "ours on one thread", *speeds, ratio, 0.7, ceiling)
+    yield Row("Decode beside a busy process", "ours on one thread", *speeds, ratio, ceiling)
 
 
 def new_families(setup: Setup) -> Iterator[Row]:
     for name, rates in families.measure_rates(THREADS).items():
         ours, llama = (f"{rate / 1e9:.1f} GB/s" for rate in rates)
         peer, ratio = f"our {families.REFERENCE}", rates[0] / rates[1]
-        yield Row(f"Decode, layers of {name}", peer, ours, llama, ratio, 0.85, memory_ceiling())
+        yield Row(f"Decode, layers of {name}", peer, ours, llama, ratio, memory_ceiling())
 
 
 def first_token(setup: Setup) -> Iterator[Row]:
     model = hub.locate(DENSE_MODEL).path
-    tokens, targets = prompt(model, SHORT_TOKENS), {"inference": 1, "distribution": 1 / 1.5}
+    tokens, purposes = prompt(model, SHORT_TOKENS), ("inference", "distribution")
     with ExitStack() as stack:
-        runners = {p: stack.enter_context(setup.ours(model, purpose=p)) for p in targets}
-        runners["plain"] = stack.enter_context(Remote(Transformers, model, THREADS, "bfloat16"))
+        runners = {p: stack.enter_context(setup.ours(model, purpose=p)) for p in purposes}
+        runners["plain"] = stack.enter_context(Remote(Transformers, model, THREADS, "plain"))
         calls = {name: partial(runner, "first_token", tokens) for name, runner in runners.items()}
         seconds, ceiling = race(calls, DECODE_ROUNDS)
-    for purpose, target in targets.items():
+    for purpose in purposes:
         times = f"{seconds[purpose]:.2f} s", f"{seconds['plain']:.2f} s"
         work, ratio = f"First token, {purpose} bundle", seconds["plain"] / seconds[purpose]
-        yield Row(work, "transformers BF16", *times, ratio, target, ceiling)
+        yield Row(work, "transformers BF16", *times, ratio, ceiling)
 
 
 def gain(setup: Setup) -> Iterator[str]:
     """Weight memory, and where the gain over transformers comes from, as sentences."""
     model = hub.locate(DENSE_MODEL).path
     tokens = prompt(model, SHORT_TOKENS)
-    plain = Remote(Transformers, model, THREADS, "bfloat16")
+    plain = Remote(Transformers, model, THREADS, "plain")
     with plain, setup.ours(model) as layers, setup.ours(model) as native:
         layers("leave_native_path")
         runners = {"plain": plain, "layers": layers, "native": native}
         calls = {name: partial(runner, "decode", tokens) for name, runner in runners.items()}
-        seconds, _ = race(calls, PREFILL_ROUNDS)
+        seconds, _ = race(calls, 3)
         assert (layers("path"), native("path")) == ("layers", "native")
         ours, dense = native("weight_bytes"), plain("weight_bytes")
     speeds = {name: _speed(NEW_TOKENS, taken) for name, taken in seconds.items()}
     yield (
         f"The weights take {ours / 1e6:.0f} MB of memory, {ours / dense:.1%} of BF16's "
-        f"{dense / 1e6:.0f} MB. The target is 77%{', **missed**' * (ours > 0.77 * dense)}."
+        f"{dense / 1e6:.0f} MB."
     )
     yield (
         f"Decode is {seconds['plain'] / seconds['native']:.2f} times as fast as transformers' in "

@@ -1,7 +1,7 @@
-"""Runs Unweight beside llama.cpp, torch and transformers, and prints the table as Markdown.
+"""Runs Unweight beside its peers, and prints the table as Markdown.
 
-Run it through benchmarks/compare, which builds llama.cpp and passes its source as LLAMA_CPP. With
-no PARTS, all of them run.
+Run it through benchmarks/compare, which installs the peers and passes llama.cpp's source as
+LLAMA_CPP. With no PARTS, all of them run.
 """
 
 import re
@@ -15,21 +15,22 @@ import click
 from unweight import _native
 from unweight.torch.backends.cpu import processor_name
 
+import peer_codecs
 import peer_models
 from race import THREADS, Row, table, table_line
 
 DOCS = Path(__file__).parents[1] / "docs"
 PARTS: dict[str, Callable[[peer_models.Setup], Iterator[Row | str]]] = {
-    "decode": peer_models.decode,
-    "moe": peer_models.moe,
-    "long": peer_models.long,
-    "prefill": peer_models.prefill,
+    **peer_models.ENGINE_PARTS,
     "linear": peer_models.linear,
     "neighbour": peer_models.neighbour,
     "families": peer_models.new_families,
     "first-token": peer_models.first_token,
     "gain": peer_models.gain,
+    "files": lambda setup: peer_codecs.speeds(setup.scratch),
+    "sizes": lambda setup: peer_codecs.sizes(setup.scratch),
 }
+PACKAGES = "torch", "transformers", "lmzip", "openzl", "zipnn"
 ISAS = _native.available_isas()[:-1] or ["portable"]
 
 
@@ -37,12 +38,18 @@ def describe_processor() -> str:
     return f"{processor_name()}, with {ISAS[0]} at best, on {THREADS} threads"
 
 
+def against_the_best(rows: list[Row]) -> list[Row]:
+    """For each work, the row of its fastest peer."""
+    works = dict.fromkeys(row.work for row in rows)
+    return [min((r for r in rows if r.work == work), key=lambda r: r.ratio) for work in works]
+
+
 def plot(rows: list[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure((9, 0.9 + 0.28 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    labels = [f"{row.work}, against {row.peer.partition(',')[0]}" for row in rows]
+    labels = [f"{row.work.replace('`', '')}, against {row.peer.partition(',')[0]}" for row in rows]
     colours = ["#2a6f97" if row.ratio >= 1 else "#c8553d" for row in rows]
     axes.bar_label(
         axes.barh(labels, [row.ratio for row in rows], color=colours),
@@ -54,7 +61,7 @@ def plot(rows: list[Row], path: Path) -> None:
     axes.invert_yaxis()
     axes.margins(x=0.12, y=0.01)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel(f"Unweight's speed over the peer's\n{describe_processor()}")
+    axes.set_xlabel(f"Unweight's speed over the fastest peer's\n{describe_processor()}")
     figure.savefig(path, dpi=110)
 
 
@@ -79,7 +86,8 @@ def main(llama_cpp: Path, parts: tuple[str, ...], isas: tuple[str, ...], write: 
                 results.append(result)
                 click.echo(table_line(result) if isinstance(result, Row) else result, err=True)
     rows = [result for result in results if isinstance(result, Row)]
-    versions = [f"{name} {version(name)}" for name in ("torch", "transformers")]
+    versions = [f"{name} {version(name)}" for name in PACKAGES]
+    versions += (path.stem for path in llama_cpp.parent.glob("openvino/lib/*/*/openvino_genai-*"))
     machine = f"{describe_processor()}. {', '.join(versions)}, {llama_cpp.name}."
     report = "\n\n".join([machine, table(rows), *(r for r in results if isinstance(r, str))])
     click.echo(report)
@@ -87,7 +95,7 @@ def main(llama_cpp: Path, parts: tuple[str, ...], isas: tuple[str, ...], write: 
         page = DOCS / "benchmarks.md"
         between_markers = r"(?s)(?<=<!-- peers -->\n).*(?=\n<!-- /peers -->)"
         page.write_text(re.sub(between_markers, report, page.read_text()))
-        plot(rows, DOCS / "peers.png")
+        plot(against_the_best(rows), DOCS / "peers.png")
 
 
 if __name__ == "__main__":

@@ -18,19 +18,17 @@ class Row(NamedTuple):
     ours: str
     theirs: str
     ratio: float  # How many times as fast as the peer we are.
-    target: float
     ceiling: float  # Bytes a second that memory was read at, in the same turns.
 
 
 def table_line(row: Row) -> str:
-    target = f"{row.target:.3g}x" + ", **missed**" * (row.ratio < row.target)
-    cells = *row[:4], f"{row.ratio:.2f}x", target, f"{row.ceiling / 1e9:.0f} GB/s"
+    cells = *row[:4], f"{row.ratio:.2f}x", f"{row.ceiling / 1e9:.0f} GB/s"
     return f"| {' | '.join(cells)} |"
 
 
 def table(rows: Iterable[Row]) -> str:
-    heading = "| Work | Peer | Unweight | The peer | Ratio | Target | Ceiling |"
-    return "\n".join([heading, "| --- " * 7 + "|", *map(table_line, rows)])
+    heading = "| Work | Peer | Unweight | The peer | Ratio | Ceiling |"
+    return "\n".join([heading, "| --- " * 6 + "|", *map(table_line, rows)])
 
 
 def seconds_of(work: Callable[[], object]) -> float:

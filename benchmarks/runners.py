@@ -32,6 +32,11 @@ def prompt(model: Path, length: int) -> list[int]:
     return ids[:length]
 
 
+def variations(tokens: list[int], count: int) -> list[list[int]]:
+    """Prompts of one length that share no prefix."""
+    return [tokens[i:] + tokens[:i] for i in range(count)]
+
+
 def resident_bytes(field: str) -> int:
     found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
     assert found
@@ -45,11 +50,11 @@ def use_isa(isa: str) -> None:
 
 
 class Transformers:
-    """A model under `model.generate`: a bundle, or with a `dtype` the plain model."""
+    """A model under `model.generate`: a bundle in a resident form, or the plain model."""
 
     use_isa = staticmethod(use_isa)
 
-    def __init__(self, path: str, threads: int, dtype: str | None = None) -> None:
+    def __init__(self, path: str, threads: int, form: str = "palette") -> None:
         import torch
         import transformers
 
@@ -58,8 +63,8 @@ class Transformers:
         torch.set_num_threads(threads)
         torch.set_grad_enabled(False)
         transformers.logging.disable_progress_bar()
-        plain = partial(transformers.AutoModelForCausalLM.from_pretrained, path, dtype=dtype)
-        self._load = plain if dtype else partial(unweight.from_pretrained, path)
+        plain = partial(transformers.AutoModelForCausalLM.from_pretrained, path, dtype="bfloat16")
+        self._load = plain if form == "plain" else partial(unweight.from_pretrained, path, form)
         self._path, self._tensor = path, torch.tensor
         self._model: Any = None
         self._cache: Any = None
@@ -112,46 +117,74 @@ class Transformers:
         """Keep the KV cache of a prefix, which each later `decode` starts from."""
         self._cache = self.model(self._tensor([tokens]), logits_to_keep=1).past_key_values
 
-    def decode(self, tokens: list[int]) -> float:
+    def decode(self, tokens: list[int], sequences: int = 1, steps: int = NEW_TOKENS) -> float:
         times: list[float] = []  # Of the prompt, and of each token.
         clock = SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
-        ids = self._tensor([tokens])
+        ids = self._tensor(variations(tokens, sequences))
         self.model.generate(
             ids,
             attention_mask=ids >= 0,
             streamer=clock,
             do_sample=False,
             eos_token_id=None,
-            max_new_tokens=1 + NEW_TOKENS,
+            max_new_tokens=1 + steps,
             **({"past_key_values": copy.deepcopy(self._cache)} if self._cache else {}),
         )
-        return times[1 + NEW_TOKENS] - times[1]
+        return times[1 + steps] - times[1]
 
 
 class LlamaCpp:
-    def __init__(self, path: str, threads: int, flash: bool, context: int) -> None:
-        import llama_cpp
+    """A GGUF file under llama.cpp's C interface, with space for `context` tokens a sequence."""
 
-        self._library, self._prefix_tokens = llama_cpp, 0
+    def __init__(self, path: str, threads: int, flash: bool, context: int, sequences: int) -> None:
+        import llama_cpp as library
+
+        self._library, self._prefix_tokens = library, 0
         self._state = Path(path).with_suffix(f".{context}-{'flash' if flash else 'plain'}.state")
-        self._model = llama_cpp.Llama(
-            path,
-            n_ctx=context,
-            n_threads=threads,
-            n_threads_batch=threads,
-            flash_attn=flash,
-            verbose=False,
+        library._logger.set_verbose(False)
+        library.llama_backend_init()
+        model = library.llama_model_load_from_file(
+            os.fsencode(path), library.llama_model_default_params()
         )
+        self._vocabulary = library.llama_vocab_n_tokens(library.llama_model_get_vocab(model))
+        settings = library.llama_context_default_params()
+        settings.n_ctx = settings.n_batch = context * sequences
+        settings.n_seq_max = sequences
+        settings.n_threads = settings.n_threads_batch = threads
+        settings.flash_attn_type = int(flash)
+        self._context = library.llama_init_from_model(model, settings)
+        self._batch = library.llama_batch_init(context * sequences, 0, 1)
+
+    def _feed(self, rows: list[list[int]], position: int) -> list[list[int]]:
+        """Appends a row of tokens to each sequence, and returns each one's likeliest next token."""
+        batch, length = self._batch, len(rows[0])
+        batch.n_tokens = len(rows) * length
+        for i in range(batch.n_tokens):
+            sequence, place = divmod(i, length)
+            batch.token[i] = rows[sequence][place]
+            batch.pos[i] = position + place
+            batch.n_seq_id[i] = 1
+            batch.seq_id[i][0] = sequence
+            batch.logits[i] = place == length - 1
+        assert self._library.llama_decode(self._context, batch) == 0
+        logits = self._library.llama_get_logits(self._context)
+        scores = np.ctypeslib.as_array(logits, (len(rows), self._vocabulary))
+        return [[int(token)] for token in scores.argmax(1)]
+
+    def _start(self, rows: list[list[int]]) -> list[list[int]]:
+        memory = self._library.llama_get_memory(self._context)
+        self._library.llama_memory_seq_rm(memory, -1, self._prefix_tokens, -1)
+        return self._feed([row[self._prefix_tokens :] for row in rows], self._prefix_tokens)
 
     def prefill(self, tokens: list[int]) -> float:
-        self._model.n_tokens, start = self._prefix_tokens, time.perf_counter()
-        self._model.eval(tokens[self._prefix_tokens :])
+        start = time.perf_counter()
+        self._start([tokens])
         return time.perf_counter() - start
 
     def remember(self, tokens: list[int]) -> None:
         """Keep the KV cache of a prefix. It takes long to compute, so it is saved for next time."""
         library, count = self._library, len(tokens)
-        state = self._model.ctx, bytes(self._state), (ctypes.c_int32 * count)(*tokens), count
+        state = self._context, bytes(self._state), (ctypes.c_int32 * count)(*tokens), count
         if not self._state.exists():
             self.prefill(tokens)
             assert library.llama_state_save_file(*state)
@@ -159,14 +192,55 @@ class LlamaCpp:
         assert library.llama_state_load_file(*state, ctypes.byref(loaded)) and loaded.value == count
         self._prefix_tokens = count
 
-    def decode(self, tokens: list[int]) -> float:
-        self.prefill(tokens)
+    def decode(self, tokens: list[int], sequences: int = 1, steps: int = NEW_TOKENS) -> float:
+        rows = self._start(variations(tokens, sequences))
         start = time.perf_counter()
-        for _ in range(NEW_TOKENS):
-            logits = self._library.llama_get_logits_ith(self._model.ctx, -1)
-            token = np.ctypeslib.as_array(logits, (self._model.n_vocab(),)).argmax()
-            self._model.eval([int(token)])
+        for step in range(steps):
+            rows = self._feed(rows, len(tokens) + step)
         return time.perf_counter() - start
+
+
+class OpenVino:
+    """An exported model under OpenVINO GenAI, with nothing quantised and no prompt cached."""
+
+    def __init__(self, path: str, threads: int, attention: str) -> None:
+        import openvino
+        import openvino_genai as genai
+
+        has_bf16 = "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        settings = {
+            "INFERENCE_NUM_THREADS": threads,
+            "INFERENCE_PRECISION_HINT": "bf16" if has_bf16 else "f32",
+            "KV_CACHE_PRECISION": "bf16" if has_bf16 else "f16",
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        }
+        if attention == "paged":
+            scheduler = settings["scheduler_config"] = genai.SchedulerConfig()
+            scheduler.enable_prefix_caching = False
+            scheduler.max_num_batched_tokens = 1 << 16
+        else:
+            settings["ATTENTION_BACKEND"] = "SDPA"
+        self._pipeline = genai.LLMPipeline(path, "CPU", **settings)
+        self._tensor = openvino.Tensor
+
+    def _generate(self, rows: list[list[int]], count: int) -> Any:
+        ids = self._tensor(np.array(rows, np.int64))
+        result = self._pipeline.generate(
+            ids, max_new_tokens=count, ignore_eos=True, do_sample=False
+        )
+        assert [len(tokens) for tokens in result.tokens] == [count] * len(rows)
+        return result
+
+    def prefill(self, tokens: list[int]) -> float:
+        start = time.perf_counter()
+        self._generate([tokens], 1)
+        return time.perf_counter() - start
+
+    def decode(self, tokens: list[int], sequences: int = 1, steps: int = NEW_TOKENS) -> float:
+        result = self._generate(variations(tokens, sequences), 1 + steps)
+        times_ms: list[float] = result.perf_metrics.raw_metrics.m_new_token_times
+        assert len(times_ms) == 1 + steps
+        return (times_ms[-1] - times_ms[0]) / 1e3
 
 
 class Linears:
