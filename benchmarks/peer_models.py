@@ -26,9 +26,14 @@ BEST_ISA = _native.available_isas()[0]
 # What holds torch and OpenVINO to an instruction set. MKL, which serves torch's FP32, obeys only on
 # Intel's processors.
 ISA_LIMITS = {
-    "avx512": {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE", "MKL_ENABLE_INSTRUCTIONS": "AVX512"},
+    "avx512": {
+        "ONEDNN_MAX_CPU_ISA": "AVX512_CORE",
+        "OV_CPU_MAX_ISA": "AVX512_CORE",
+        "MKL_ENABLE_INSTRUCTIONS": "AVX512",
+    },
     "avx2": {
         "ONEDNN_MAX_CPU_ISA": "AVX2",
+        "OV_CPU_MAX_ISA": "AVX2",
         "MKL_ENABLE_INSTRUCTIONS": "AVX2",
         "ATEN_CPU_CAPABILITY": "avx2",
     },

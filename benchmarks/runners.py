@@ -214,33 +214,43 @@ class OpenVino:
             "KV_CACHE_PRECISION": "bf16" if has_bf16 else "f16",
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
         }
-        if attention == "paged":
-            scheduler = settings["scheduler_config"] = genai.SchedulerConfig()
+        self._genai, self._tensor, self._is_paged = genai, openvino.Tensor, attention == "paged"
+        if self._is_paged:
+            scheduler = genai.SchedulerConfig()
             scheduler.enable_prefix_caching = False
-            scheduler.max_num_batched_tokens = 1 << 16
+            scheduler.max_num_batched_tokens = 1 << 16  # All prompts fit the first step.
+            self._pipeline = genai.ContinuousBatchingPipeline(path, scheduler, "CPU", settings)
         else:
-            settings["ATTENTION_BACKEND"] = "SDPA"
-        self._pipeline = genai.LLMPipeline(path, "CPU", **settings)
-        self._tensor = openvino.Tensor
+            self._pipeline = genai.LLMPipeline(path, "CPU", ATTENTION_BACKEND="SDPA", **settings)
 
-    def _generate(self, rows: list[list[int]], count: int) -> Any:
-        ids = self._tensor(np.array(rows, np.int64))
-        result = self._pipeline.generate(
-            ids, max_new_tokens=count, ignore_eos=True, do_sample=False
-        )
-        assert [len(tokens) for tokens in result.tokens] == [count] * len(rows)
-        return result
+    def _token_times(self, rows: list[list[int]], count: int) -> list[float]:
+        """When each of `count` new tokens came, in seconds from some moment."""
+        config = self._genai.GenerationConfig(max_new_tokens=count, ignore_eos=True)
+        ids, times = np.array(rows, np.int64), []
+        if self._is_paged:
+            # A request runs for as long as its handle lives.
+            handles = [
+                self._pipeline.add_request(i, self._tensor(row[None]), config)
+                for i, row in enumerate(ids)
+            ]
+            while self._pipeline.has_non_finished_requests():
+                self._pipeline.step()
+                times.append(time.perf_counter())
+            del handles
+        else:
+            metrics = self._pipeline.generate(self._tensor(ids), config).perf_metrics
+            times = [ms / 1e3 for ms in metrics.raw_metrics.m_new_token_times]
+        assert len(times) == count
+        return times
 
     def prefill(self, tokens: list[int]) -> float:
         start = time.perf_counter()
-        self._generate([tokens], 1)
+        self._token_times([tokens], 1)
         return time.perf_counter() - start
 
     def decode(self, tokens: list[int], sequences: int = 1, steps: int = NEW_TOKENS) -> float:
-        result = self._generate(variations(tokens, sequences), 1 + steps)
-        times_ms: list[float] = result.perf_metrics.raw_metrics.m_new_token_times
-        assert len(times_ms) == 1 + steps
-        return (times_ms[-1] - times_ms[0]) / 1e3
+        times = self._token_times(variations(tokens, sequences), 1 + steps)
+        return times[-1] - times[0]
 
 
 class Linears:
