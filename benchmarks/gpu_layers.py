@@ -73,17 +73,17 @@ class Projection:
         self.matrices = functools.cache(self._pack)
 
     def _pack(self, form: str) -> list[tuple[TiledMatrix, ...]]:
-        is_huffman, tile = form == "huffman", "dense" if form == "tiles" else "palette"
+        resident, tile = ("palette", "dense") if form == "tiles" else (form, "palette")
         copies_of_each = []
         for weights in self.dense[0].split(self.rows):
             bits = weights.cpu().view(torch.uint16).numpy()
-            packed = dense_tiles(bits) if form == "tiles" else pack_bits(bits, is_huffman)
+            packed = dense_tiles(bits) if form == "tiles" else pack_bits(bits, resident)
             uploaded = torch.from_numpy(packed).to(self.device)
             copies = [uploaded.clone() for _ in self.dense]
             self._payloads += copies
             shape = len(weights), self.columns
             copies_of_each.append(
-                [TiledMatrix(copy.data_ptr(), *shape, is_huffman, tile) for copy in copies]
+                [TiledMatrix(copy.data_ptr(), *shape, resident, tile) for copy in copies]
             )
         return list(zip(*copies_of_each, strict=True))
 
@@ -102,7 +102,7 @@ class Projection:
             for matrix, part in zip(matrices, decoded.split(self.rows), strict=True):
                 launcher.decode(matrix, part.data_ptr(), stream)
             return [F.linear(x, decoded)]
-        if matrices[0].is_huffman:
+        if matrices[0].needs_decoding:
             tile = "exponent" if way.pipeline == "exponent" else "palette"
             scratch = [x.new_empty(m.high_part_bytes(tile), dtype=torch.uint8) for m in matrices]
             pairs = [(m, s.data_ptr()) for m, s in zip(matrices, scratch, strict=True)]

@@ -21,8 +21,8 @@ from unweight.bundle.checkpoint import open_checkpoint
 from unweight.bundle.compress import compress
 from unweight.bundle.decompress import decompress
 from unweight.bundle.presets import PURPOSES, Preset
+from unweight.codec.forms import RESIDENT_FORMS
 from unweight.integrations.models import from_pretrained
-from unweight.plans import RESIDENT_FORMS
 from unweight.torch.backends.cpu import processor_name
 from unweight.tuning.timing import COLD_BYTES, median_seconds, memory_reader
 

@@ -18,8 +18,9 @@ from unweight.bundle import hub
 from unweight.bundle.checkpoint import open_checkpoint
 from unweight.bundle.compress import compress
 from unweight.bundle.presets import Preset
+from unweight.codec.forms import RESIDENT_FORMS
 from unweight.integrations.models import from_pretrained
-from unweight.plans import RESIDENT_FORMS, Choice, read_plan
+from unweight.plans import Choice, read_plan
 from unweight.tuning.search import noise, paired_gains
 from unweight.tuning.tune_bundle import tune_bundle
 

@@ -22,9 +22,9 @@ from unweight.bundle.presets import PURPOSES, Preset
 from unweight.bundle.reader import Bundle, open_base
 from unweight.bundle.verify import check_digests
 from unweight.codec import ans, huffman, palette, reference
+from unweight.codec.forms import RESIDENT_FORMS
 from unweight.codec.layout import Layout
 from unweight.codec.reference_ans import decode_ans
-from unweight.plans import RESIDENT_FORMS
 
 from samples import DISTRIBUTIONS, as_bytes, read_folder, safetensors_bytes, stepped, write_folder
 from tensors import assert_same_bits, dense_linear, normal
@@ -73,7 +73,7 @@ def test_palette_chunks(isa, bits):
     assert out.tobytes() == bits.tobytes() == reference.decode_palette(stored.tobytes())
 
 
-@given(matrices(max_columns=1700), st.sampled_from(RESIDENT_FORMS))
+@given(matrices(max_columns=1700), st.sampled_from(list(RESIDENT_FORMS)))
 def test_resident_forms(isa, bits, resident):
     dense = dense_linear(bits)
     assert_same_bits(unweight.Linear.from_linear(dense, resident).weight, dense.weight)
@@ -82,7 +82,7 @@ def test_resident_forms(isa, bits, resident):
 @given(
     matrices(130, 1700, ("gaussian", "half pruned", "row scales", "heavy tails")),
     st.lists(st.integers(0, 7), max_size=3),
-    st.sampled_from(RESIDENT_FORMS),
+    st.sampled_from(list(RESIDENT_FORMS)),
     st.booleans(),
 )
 def test_products(isa, bits, batch, resident, has_bias):

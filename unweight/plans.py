@@ -11,13 +11,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from unweight.codec.forms import RESIDENT_FORMS
 from unweight.errors import UnweightError
 from unweight.toml_files import read_toml, suggest
 
 FORMAT = 1
-RESIDENT_FORMS = ("palette", "huffman")
-# The default comes first.
-PIPELINES = {"palette": ("direct", "full"), "huffman": ("transcode", "exponent", "full")}
 KERNELS = (
     *("auto", "registers", "panels", "torch"),
     *("t8", "t16", "t32", "t64", "t128", "t256"),
@@ -197,7 +195,8 @@ def _parse_batch(where: str, forms: Any, projections: Collection[str]) -> dict[S
             place = f"{name} in [{where}.{resident}]"
             _check_fields(entry, place, {}, {"pipeline": str, "kernel": str, "decoder_sms": int})
             choice = choices[Setting(name, resident)] = Choice(**entry)
-            for word, known in zip(choice, (("auto", *PIPELINES[resident]), KERNELS), strict=False):
+            pipelines = "auto", *RESIDENT_FORMS[resident].pipelines
+            for word, known in zip(choice, (pipelines, KERNELS), strict=False):
                 if word not in known:
                     raise ValueError(f"{place} cannot take {word!r}; {suggest(str(word), known)}")
     return choices

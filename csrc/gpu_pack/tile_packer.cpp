@@ -150,34 +150,35 @@ struct Packer {
 
 }  // namespace
 
-TileOffsets::TileOffsets(size_t rows, size_t columns, bool is_huffman)
+TileOffsets::TileOffsets(size_t rows, size_t columns, Form form)
     : row_tiles(ceil_div(rows, tile::kRows)),
       steps(ceil_div(columns, tile::kColumns)),
       segments(ceil_div(steps, tile::kMaxSegmentSteps)),
       segment_steps(segments ? ceil_div(steps, segments) : 0) {
+  const bool has_streams = form == Form::kHuffman;
   const size_t tiles = row_tiles * steps, streams = ceil_div(rows, tile::kSlabRows) * segments;
   tables = ceil_div(rows, tile::kSlabRows) * steps * (tile::kLowBytes / tile::kWarps);
   side_starts = tables + row_tiles * tile::kWarps * palette::kTableEntries;
   codes = round_up(side_starts + (tiles + 1) * sizeof(uint32_t), kCacheLineBytes);
   // Either way, a whole plane can be read from the start of the last short one.
   stream_starts =
-      codes + (is_huffman ? tile::kWindows * sizeof(uint16_t) : tiles * tile::kCodeBytes);
-  side = round_up(stream_starts + is_huffman * streams * sizeof(uint32_t), tile::kSideEntryBytes);
+      codes + (has_streams ? tile::kWindows * sizeof(uint16_t) : tiles * tile::kCodeBytes);
+  side = round_up(stream_starts + has_streams * streams * sizeof(uint32_t), tile::kSideEntryBytes);
   // A step's stream is at most its signs and a word in every turn.
   max_bytes =
-      side + tiles * (tile::kMaxSideBytes + is_huffman * 2 * tile::kCodeBytes) + sizeof(uint64_t);
+      side + tiles * (tile::kMaxSideBytes + has_streams * 2 * tile::kCodeBytes) + sizeof(uint64_t);
 }
 
-size_t pack_tiles(const palette::Matrix& matrix, const Kernels& kernels, bool is_huffman,
-                  uint8_t* out, size_t threads) {
-  const TileOffsets at(matrix.rows, matrix.columns, is_huffman);
+size_t pack_tiles(const palette::Matrix& matrix, const Kernels& kernels, Form form, uint8_t* out,
+                  size_t threads) {
+  const TileOffsets at(matrix.rows, matrix.columns, form);
   require(at.row_tiles * at.steps < UINT32_MAX / (tile::kRows / 2) &&
-              (!is_huffman || at.max_bytes / sizeof(uint32_t) < UINT32_MAX),
+              (form == Form::kPalette || at.max_bytes / sizeof(uint32_t) < UINT32_MAX),
           "is too large for a GPU");
   std::optional<PairCode> code;
   std::fill(out + at.tables, out + at.codes, 0);
   std::fill(out + at.stream_starts, out + at.side, 0);
-  if (is_huffman) {
+  if (form == Form::kHuffman) {
     write_window_table(code.emplace(matrix, kernels, tile::kSlabRows),
                        reinterpret_cast<uint16_t*>(out + at.codes));
   }

@@ -9,13 +9,13 @@ namespace unweight {
 // A packed matrix's counts, and the byte offsets of what follows its low planes. In the Huffman
 // form `codes` is the decoding table, and the streams follow the side entries.
 struct TileOffsets {
-  TileOffsets(size_t rows, size_t columns, bool is_huffman);
+  TileOffsets(size_t rows, size_t columns, Form form);
   size_t row_tiles, steps, segments, segment_steps;
   size_t tables, side_starts, codes, stream_starts, side, max_bytes;
 };
 
 // Fills `out`, which has room for TileOffsets::max_bytes, and returns the bytes used.
-size_t pack_tiles(const palette::Matrix& matrix, const Kernels& kernels, bool is_huffman,
-                  uint8_t* out, size_t threads);
+size_t pack_tiles(const palette::Matrix& matrix, const Kernels& kernels, Form form, uint8_t* out,
+                  size_t threads);
 
 }  // namespace unweight

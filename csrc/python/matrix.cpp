@@ -10,13 +10,12 @@
 namespace unweight {
 namespace {
 
-void construct_matrix(Resident* self, InArray payload, size_t rows, size_t columns,
-                      bool is_huffman) {
+void construct_matrix(Resident* self, InArray payload, size_t rows, size_t columns, Form form) {
   const uint8_t* const bytes = typed_data<const uint8_t>(payload, "payload");
   check_shape(payload, "payload", {payload.size()});
   // Each weight takes more than a byte. This also keeps the sizes that follow from overflowing.
   require(!rows || columns <= payload.size() / rows, "is cut short");
-  Resident matrix(bytes, payload.size(), rows, columns, is_huffman);
+  Resident matrix(bytes, payload.size(), rows, columns, form);
   matrix.check(payload.size());
   matrix.owner = std::make_shared<InArray>(std::move(payload));
   new (self) Resident(std::move(matrix));
@@ -151,11 +150,12 @@ void run(const RoutedExperts& experts, const InArray& x, const InArray& routes,
 }  // namespace
 
 void bind_matrix(nb::module_& m) {
+  nb::enum_<Form>(m, "Form").value("PALETTE", Form::kPalette).value("HUFFMAN", Form::kHuffman);
   m.attr("MAX_PANEL_ROWS") = kMaxPanelRows;
   m.def("use_pdep", [](bool uses) { return coded::uses_pdep.exchange(uses); });
   m.def("max_tokens_in_registers", [] { return kernels().max_bf16_tokens_in_registers; });
   nb::class_<Resident>(m, "Matrix")
-      .def("__init__", construct_matrix, "payload"_a, "rows"_a, "columns"_a, "is_huffman"_a)
+      .def("__init__", construct_matrix, "payload"_a, "rows"_a, "columns"_a, "form"_a)
       .def_ro("rows", &Resident::rows)
       .def_ro("columns", &Resident::columns)
       .def("multiply", multiply, "x"_a, "bias"_a.none(), "out"_a.noconvert(), "threads"_a,

@@ -75,5 +75,5 @@ def test_size_on_real_weights(real_weights):
     matrices = [
         bits for name, bits in real_weights.items() if ".layers.1" in name and "mlp" in name
     ]
-    stored = sum(pack_bits(bits, is_huffman=True).size for bits in matrices)
+    stored = sum(pack_bits(bits, "huffman").size for bits in matrices)
     assert 10.5 < 8 * stored / sum(bits.size for bits in matrices) <= 11.0

@@ -35,7 +35,7 @@ def test_q_k_and_v_together(target, backend, tokens):
         (Matmul((MATRIX,) * 2, 1, (0,)), "a bias for each"),
         (Matmul((MATRIX, MATRIX._replace(columns=128)), 1), "agree in columns"),
         (Matmul((MATRIX,), 0), "empty"),
-        (Matmul((MATRIX._replace(is_huffman=True),), 1), "decoded first"),
+        (Matmul((MATRIX._replace(resident="huffman"),), 1), "decoded first"),
         (Matmul((MATRIX, MATRIX._replace(rows=2)), 1, is_gated=True), "of one shape"),
     ],
 )

@@ -74,7 +74,7 @@ void multiply(const Kernels& kernels, const Resident& matrix) {
 }
 
 Buffer run_coded(const Kernels& kernels, const Buffer& payload, size_t rows, size_t columns) {
-  const Resident matrix(payload.data(), payload.size(), rows, columns, true);
+  const Resident matrix(payload.data(), payload.size(), rows, columns, Form::kHuffman);
   matrix.check(payload.size());
   Buffer out(2 * rows * columns);
   decode_rows(matrix, kernels, 0, rows, out.data(), 1);
@@ -86,7 +86,7 @@ Buffer run_coded(const Kernels& kernels, const Buffer& payload, size_t rows, siz
 Buffer decode_palette(const Kernels& kernels, const Buffer& stored) {
   const palette::Chunk chunk(stored.data(), stored.size(), 0);
   const size_t rows = chunk.end_row, columns = chunk.columns;
-  const Resident matrix(stored.data(), chunk.stored_bytes, rows, columns, false);
+  const Resident matrix(stored.data(), chunk.stored_bytes, rows, columns, Form::kPalette);
   Buffer out(2 * rows * columns);
   decode_rows(matrix, kernels, 0, rows, out.data(), 1);
   multiply(kernels, matrix);
@@ -113,9 +113,9 @@ Buffer decode_palette(const Kernels& kernels, const Buffer& stored) {
     } catch (const FormatError&) {
     }
   }
-  for (const bool is_huffman : {false, true}) {
-    Buffer tiles(TileOffsets(rows, columns, is_huffman).max_bytes);
-    pack_tiles(*matrix.palette, kernels, is_huffman, tiles.data(), 1);
+  for (const Form form : {Form::kPalette, Form::kHuffman}) {
+    Buffer tiles(TileOffsets(rows, columns, form).max_bytes);
+    pack_tiles(*matrix.palette, kernels, form, tiles.data(), 1);
   }
   return out;
 }

@@ -43,13 +43,13 @@ struct Matrix {
     return chunk;
   }
 
-  Buffer payload(const Kernels& kernels, bool is_huffman) const {
+  Buffer payload(const Kernels& kernels, Form form) const {
     palette::Header header = palette::make_header(rows, columns);
     header.table = palette::choose_table(kernels.count_high_bytes(bytes.data(), rows * columns));
     header.verbatim_runs = header.runs();
     Buffer chunk(header.stored_bytes()), coded(coded::Shape(rows, columns).max_bytes());
     chunk.resize(kernels.palette_encode(bytes.data(), header, chunk.data()));
-    if (!is_huffman) return chunk;
+    if (form == Form::kPalette) return chunk;
     coded.resize(
         coded::pack({chunk.data(), chunk.size(), rows, columns}, kernels, coded.data(), 2));
     return coded;
@@ -84,23 +84,23 @@ void check_codecs(const Kernels& kernels, const Matrix& matrix) {
   Buffer out(matrix.bytes.size());
   kernels.huffman_decode(chunk.data(), chunk.size(), out.data(), out.size());
   expect(out == matrix.bytes, kernels, "Huffman round trip");
-  for (const bool is_huffman : {false, true}) {
-    const Buffer payload = matrix.payload(kernels, is_huffman);
-    expect(payload == matrix.payload(*portable_kernels(), is_huffman), kernels, "payload bytes");
+  for (const Form form : {Form::kPalette, Form::kHuffman}) {
+    const Buffer payload = matrix.payload(kernels, form);
+    expect(payload == matrix.payload(*portable_kernels(), form), kernels, "payload bytes");
     std::fill(out.begin(), out.end(), 0);
-    decode_rows({payload.data(), payload.size(), matrix.rows, matrix.columns, is_huffman}, kernels,
-                0, matrix.rows, out.data(), 2);
+    decode_rows({payload.data(), payload.size(), matrix.rows, matrix.columns, form}, kernels, 0,
+                matrix.rows, out.data(), 2);
     expect(out == matrix.bytes, kernels, "payload round trip");
   }
 }
 
-void check_products(const Kernels& kernels, size_t rows, size_t columns, bool is_huffman) {
+void check_products(const Kernels& kernels, size_t rows, size_t columns, Form form) {
   const Matrix gate(rows, columns), up(rows, columns), down(columns, rows);
   std::vector<Buffer> payloads;
   std::vector<Resident> open;
   for (const Matrix* m : {&gate, &up, &down}) {
-    const Buffer& payload = payloads.emplace_back(m->payload(kernels, is_huffman));
-    open.emplace_back(payload.data(), payload.size(), m->rows, m->columns, is_huffman);
+    const Buffer& payload = payloads.emplace_back(m->payload(kernels, form));
+    open.emplace_back(payload.data(), payload.size(), m->rows, m->columns, form);
   }
   for (const size_t tokens : {1, 2, 3, 4, 7, 12, 13, 17, 35}) {
     Floats x = normal(tokens * columns, 1), y(tokens * rows), z(x.size());
@@ -138,8 +138,8 @@ int main() {
       check_codecs(*kernels, uneven);
       for (const auto& [rows, columns] : {std::pair{1, 1}, {7, 63}, {101, 333}, {26, 1601}}) {
         check_codecs(*kernels, Matrix(rows, columns));
-        check_products(*kernels, rows, columns, true);
-        if (uses_pdep) check_products(*kernels, rows, columns, false);
+        check_products(*kernels, rows, columns, Form::kHuffman);
+        if (uses_pdep) check_products(*kernels, rows, columns, Form::kPalette);
       }
     }
     std::printf("%s: checked\n", kernels->name);

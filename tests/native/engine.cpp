@@ -171,7 +171,8 @@ SharedMatrix compressed(size_t rows, size_t columns) {
   header.verbatim_runs = header.runs();
   const auto payload = std::make_shared<std::vector<uint8_t>>(header.stored_bytes());
   payload->resize(kernels.palette_encode(bytes, header, payload->data()));
-  auto matrix = std::make_shared<Resident>(payload->data(), payload->size(), rows, columns, false);
+  auto matrix =
+      std::make_shared<Resident>(payload->data(), payload->size(), rows, columns, Form::kPalette);
   matrix->owner = payload;
   return matrix;
 }

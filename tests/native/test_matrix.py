@@ -16,20 +16,21 @@ from unweight import _native
 from unweight.codec import palette
 
 BF16 = torch.bfloat16
-both_forms = pytest.mark.parametrize("is_huffman", [False, True])
+PALETTE, HUFFMAN = _native.Form
+both_forms = pytest.mark.parametrize("form", [PALETTE, HUFFMAN])
 
 
 def random_weight(rows, columns, seed=0):
     return (torch.randn(rows, columns, generator=torch.Generator().manual_seed(seed)) / 8).to(BF16)
 
 
-def payload_of(weight, is_huffman=False):
+def payload_of(weight, form=PALETTE):
     payload = palette.pack(weight.view(torch.uint16).numpy(), 1)
-    return palette.to_huffman(payload, *weight.shape, 1) if is_huffman else payload
+    return palette.to_huffman(payload, *weight.shape, 1) if form is HUFFMAN else payload
 
 
-def matrix_of(weight, is_huffman=False):
-    return _native.Matrix(payload_of(weight, is_huffman), *weight.shape, is_huffman)
+def matrix_of(weight, form=PALETTE):
+    return _native.Matrix(payload_of(weight, form), *weight.shape, form)
 
 
 def call(function, *arguments):
@@ -47,11 +48,11 @@ def swiglu(gate, up, down, x):
 
 
 @both_forms
-def test_a_matrix_outlives_its_payload_and_matches_dense(is_huffman):
+def test_a_matrix_outlives_its_payload_and_matches_dense(form):
     weight = random_weight(70, 100)
-    payload = payload_of(weight, is_huffman).copy()
+    payload = payload_of(weight, form).copy()
     payload.flags.writeable = False
-    matrix, alive = _native.Matrix(payload, 70, 100, is_huffman), weakref.ref(payload)
+    matrix, alive = _native.Matrix(payload, 70, 100, form), weakref.ref(payload)
     del payload
     assert alive() is not None
 
@@ -70,7 +71,7 @@ def test_a_matrix_outlives_its_payload_and_matches_dense(is_huffman):
 
 @pytest.mark.parametrize("shape", [(0, 5), (5, 0), (0, 0)])
 def test_an_empty_matrix_gives_its_bias(shape):
-    matrix = _native.Matrix(np.empty(0, np.uint8), *shape, False)
+    matrix = _native.Matrix(np.empty(0, np.uint8), *shape, PALETTE)
     bias = torch.randn(shape[0])
     assert torch.equal(multiply(matrix, torch.ones(3, shape[1]), bias), bias.expand(3, -1))
 
@@ -114,27 +115,27 @@ def test_rows_out_of_range_are_refused():
 
 
 @both_forms
-def test_a_payload_of_another_shape_or_form_is_refused(is_huffman):
-    payload = payload_of(random_weight(200, 128), is_huffman)
+def test_a_payload_of_another_shape_or_form_is_refused(form):
+    payload = payload_of(random_weight(200, 128), form)
     for arguments in [
-        (payload[:-64], 200, 128, is_huffman),
-        (payload, 400, 128, is_huffman),
-        (payload, 2**63, 2**63, is_huffman),
-        (payload, 200, 128, not is_huffman),
+        (payload[:-64], 200, 128, form),
+        (payload, 400, 128, form),
+        (payload, 2**63, 2**63, form),
+        (payload, 200, 128, PALETTE if form is HUFFMAN else HUFFMAN),
     ]:
         with pytest.raises(_native.FormatError):
             _native.Matrix(*arguments)
 
 
 @both_forms
-def test_a_damaged_payload_is_refused_or_runs(is_huffman):
-    payload, random = payload_of(random_weight(60, 64), is_huffman), np.random.default_rng(0)
+def test_a_damaged_payload_is_refused_or_runs(form):
+    payload, random = payload_of(random_weight(60, 64), form), np.random.default_rng(0)
     ran = 0
     for _ in range(300):
         damaged = payload.copy()
         damaged[random.integers(payload.size, size=3)] = random.integers(256, size=3)
         with contextlib.suppress(_native.FormatError):
-            multiply(_native.Matrix(damaged, 60, 64, is_huffman), torch.ones(1, 64))
+            multiply(_native.Matrix(damaged, 60, 64, form), torch.ones(1, 64))
             ran += 1
     assert 0 < ran < 300
 
@@ -153,8 +154,8 @@ def test_values_that_are_not_finite_or_normal_follow_ieee(kernel, dtype):
 
 @both_forms
 @pytest.mark.parametrize("tokens", [1, 5, 70])
-def test_any_number_of_threads_gives_the_same_bits(is_huffman, tokens):
-    matrix, x = matrix_of(random_weight(700, 600), is_huffman), torch.randn(tokens, 600)
+def test_any_number_of_threads_gives_the_same_bits(form, tokens):
+    matrix, x = matrix_of(random_weight(700, 600), form), torch.randn(tokens, 600)
     alone = multiply(matrix, x, threads=1)
     assert all(torch.equal(multiply(matrix, x, threads=n), alone) for n in (2, 3, 7))
 
@@ -180,7 +181,7 @@ def test_huffman_resident_weights_are_exact(kind):
     if kind == "constant":
         weight.fill_(-1.5)
     out = torch.empty_like(weight)
-    call(matrix_of(weight, True).decode, 0, out, 2)
+    call(matrix_of(weight, HUFFMAN).decode, 0, out, 2)
     assert torch.equal(out.view(torch.int16), weight.view(torch.int16))
 
 
@@ -188,7 +189,7 @@ def test_huffman_resident_weights_are_exact(kind):
 @pytest.mark.parametrize("dtype", [BF16, torch.float32])
 def test_both_forms_give_the_same_bits(dtype):
     for weight in random_weight(131, 1601), uneven_weight(203, 333):
-        forms = matrix_of(weight), matrix_of(weight, True)
+        forms = matrix_of(weight), matrix_of(weight, HUFFMAN)
         for tokens in (1, 2, 3, 4, 5, 8, 16, 40):
             x = torch.randn(tokens, weight.shape[1]).to(dtype)
             assert torch.equal(*(multiply(form, x).view(torch.int16) for form in forms))
@@ -198,7 +199,7 @@ def test_both_forms_give_the_same_bits(dtype):
 def test_up_may_begin_in_the_middle_of_a_panel():
     gate_up, down = uneven_weight(2 * 70, 128), random_weight(128, 70)
     x, routes, outs = torch.randn(1, 128), torch.zeros(1, 1, dtype=torch.int64), []
-    for form in (False, True):
+    for form in (PALETTE, HUFFMAN):
         matrices = [matrix_of(gate_up, form)], matrix_of(down, form)
         outs.append(torch.empty_like(x))
         experts = _native.Experts(1, 128, 70, lambda _, matrices=matrices: matrices)

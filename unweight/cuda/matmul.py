@@ -27,7 +27,7 @@ class Matmul(NamedTuple):
             raise ValueError("the matrices of one matmul must agree in columns and kind of tile")
         if self.tokens < 1 or not all(matrix.rows and matrix.columns for matrix in matrices):
             raise ValueError("a matmul cannot be empty")
-        if any(matrix.is_huffman and not matrix.high_parts for matrix in matrices):
+        if any(matrix.needs_decoding and not matrix.high_parts for matrix in matrices):
             raise ValueError("a Huffman-resident matrix needs its high parts decoded first")
         if self.is_gated and ([m.rows for m in matrices[1:]] != [matrices[0].rows] or self.biases):
             raise ValueError("a gated matmul takes two matrices of one shape, and no bias")

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from unweight import _native
 from unweight.codec import palette
+from unweight.codec.forms import RESIDENT_FORMS
 from unweight.codec.layout import SLAB_ROWS, Bytes, padded, reserve
 from unweight.codec.workers import thread_count
 
@@ -40,8 +41,8 @@ class Offsets(NamedTuple):
 
 
 @functools.cache
-def offsets(rows: int, columns: int, is_huffman: bool = False) -> Offsets:
-    return Offsets(*_native.tile_offsets(rows, columns, is_huffman))
+def offsets(rows: int, columns: int, resident: str = "palette") -> Offsets:
+    return Offsets(*_native.tile_offsets(rows, columns, RESIDENT_FORMS[resident].id))
 
 
 class TiledMatrix(NamedTuple):
@@ -50,14 +51,18 @@ class TiledMatrix(NamedTuple):
     address: int
     rows: int
     columns: int
-    is_huffman: bool = False
+    resident: str = "palette"
     # What a matmul reads. A Huffman-resident matrix must first get its high parts decoded.
     tile: str = "palette"
     high_parts: int = 0  # The address of the decoded ones.
 
     @property
     def offsets(self) -> Offsets:
-        return offsets(self.rows, self.columns, self.is_huffman)
+        return offsets(self.rows, self.columns, self.resident)
+
+    @property
+    def needs_decoding(self) -> bool:
+        return RESIDENT_FORMS[self.resident].needs_decoding
 
     def high_part_bytes(self, tile: str) -> int:
         return self.offsets.row_tiles * self.offsets.steps * HIGH_PART_BYTES[tile]
@@ -95,18 +100,19 @@ class TiledMatrix(NamedTuple):
 
 
 def pack_tiles(
-    payload: Bytes, rows: int, columns: int, is_huffman: bool = False, threads: int | None = None
+    payload: Bytes, rows: int, columns: int, resident: str = "palette", threads: int | None = None
 ) -> Bytes:
     """Repack a palette payload on the host."""
-    at = offsets(rows, columns, is_huffman)
+    at = offsets(rows, columns, resident)
     out = reserve(at.max_bytes)
     _native.prefer_huge_pages(out.ctypes.data, at.side)
-    return out[: _native.tiles_pack(payload, rows, columns, is_huffman, out, thread_count(threads))]
+    form = RESIDENT_FORMS[resident].id
+    return out[: _native.tiles_pack(payload, rows, columns, form, out, thread_count(threads))]
 
 
-def pack_bits(bits: NDArray[np.uint16], is_huffman: bool = False) -> Bytes:
+def pack_bits(bits: NDArray[np.uint16], resident: str = "palette") -> Bytes:
     rows, columns = bits.shape
-    return pack_tiles(palette.pack(bits), rows, columns, is_huffman)
+    return pack_tiles(palette.pack(bits), rows, columns, resident)
 
 
 def dense_tiles(bits: NDArray[np.uint16]) -> Bytes:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from unweight.codec.forms import RESIDENT_FORMS, ResidentForm
+
 
 class Format(NamedTuple):
     """A layout of payloads. Each kind of device has its own for each resident form."""
@@ -60,6 +62,10 @@ class PackedWeight:
     @property
     def resident(self) -> str:
         return self.format.resident
+
+    @property
+    def form(self) -> ResidentForm:
+        return RESIDENT_FORMS[self.resident]
 
     @property
     def nbytes(self) -> int:

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from unweight.codec.forms import RESIDENT_FORMS
 from unweight.codec.layout import padded
 from unweight.cuda.background import SLOTS
-from unweight.plans import AUTO, RESIDENT_FORMS, Choice, Setting, layer_of, projection_of
+from unweight.plans import AUTO, Choice, Setting, layer_of, projection_of
 from unweight.torch import backends
 from unweight.torch.layers.linear import Linear
 from unweight.torch.loading.parameters import parameters_of

@@ -7,12 +7,13 @@
 
 namespace unweight {
 
+enum class Form { kPalette, kHuffman };
+
 struct Resident {
-  Resident(const uint8_t* payload, size_t payload_bytes, size_t rows, size_t columns,
-           bool is_huffman)
+  Resident(const uint8_t* payload, size_t payload_bytes, size_t rows, size_t columns, Form form)
       : rows(rows), columns(columns), runs_per_row(ceil_div(columns, palette::kRunWeights)) {
     if (!rows || !columns) return;
-    if (is_huffman) {
+    if (form == Form::kHuffman) {
       coded.emplace(payload, payload_bytes, rows, columns);
     } else {
       palette.emplace(payload, payload_bytes, rows, columns);

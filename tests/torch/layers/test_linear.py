@@ -9,7 +9,8 @@ from torch.nn.utils import prune
 
 import unweight
 from unweight import _native
-from unweight.plans import FULL_DECODE, RESIDENT_FORMS
+from unweight.codec.forms import RESIDENT_FORMS
+from unweight.plans import FULL_DECODE
 from unweight.torch.backends import cpu
 
 from samples import EVERY_BF16, with_every_pattern, with_outliers

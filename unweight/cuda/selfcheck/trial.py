@@ -52,8 +52,9 @@ class Trial:
     def __init__(self, launcher: Launcher, bits: Bits, decoded_tile: str | None = None) -> None:
         self.launcher = launcher
         self.bits = bits
-        self.packed = Allocation.upload(launcher.device, pack_bits(bits, bool(decoded_tile)))
-        self.matrix = TiledMatrix(self.packed.address, len(bits), bits.shape[1], bool(decoded_tile))
+        resident = "huffman" if decoded_tile else "palette"
+        self.packed = Allocation.upload(launcher.device, pack_bits(bits, resident))
+        self.matrix = TiledMatrix(self.packed.address, len(bits), bits.shape[1], resident)
         self._decoded_tile = decoded_tile
 
     @functools.cached_property
@@ -78,9 +79,9 @@ class Trial:
         out = poisoned(launcher.device, count, matrix.dense_stride)
         if indices is not None:
             wanted = Allocation.upload(launcher.device, indices)
-            decoder = launcher.huffman if matrix.is_huffman else launcher
+            decoder = launcher.huffman if matrix.needs_decoding else launcher
             decoder.gather(matrix, wanted.address, count, out.address, 0)
-        elif matrix.is_huffman:
+        elif matrix.needs_decoding:
             launcher.huffman.decode(matrix, "dense", out.address, 0)
         else:
             launcher.decode(matrix, out.address, 0)

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from unweight import _native
 from unweight.codec import palette
+from unweight.codec.forms import RESIDENT_FORMS
 from unweight.codec.layout import padded
-from unweight.plans import PIPELINES, Choice, Hardware
+from unweight.plans import Choice, Hardware
 from unweight.torch.internals import EXTENSION_FILE, to_dlpack
 from unweight.torch.packed import CPU_PALETTE, Format, PackedWeight
 
@@ -71,7 +72,7 @@ def choices(device: torch.device, resident: str, tokens: int) -> list[Choice]:
     usual = "registers" if tokens <= _native.max_tokens_in_registers() else "panels"
     usual = "torch" if _torch_is_faster(tokens) else usual
     kernels = [kernel for kernel in (*NATIVE_KERNELS, "torch") if kernel != usual]
-    return [Choice(PIPELINES[resident][0], kernel) for kernel in ("auto", *kernels)]
+    return [Choice(RESIDENT_FORMS[resident].pipelines[0], kernel) for kernel in ("auto", *kernels)]
 
 
 def scratch_bytes(rows: int, columns: int, resident: str, tokens: int, choice: Choice) -> int:
@@ -88,8 +89,8 @@ def native_matrix(weight: PackedWeight) -> _native.Matrix:
     """The native object of a matrix. It keeps the payload alive."""
     matrix: _native.Matrix | None = weight.cache.get("matrix")
     if matrix is None:
-        (payload,), is_huffman = weight.payloads, weight.resident == "huffman"
-        matrix = _native.Matrix(payload.numpy(), weight.rows, weight.columns, is_huffman)
+        (payload,) = weight.payloads
+        matrix = _native.Matrix(payload.numpy(), weight.rows, weight.columns, weight.form.id)
         weight.cache["matrix"] = matrix
     return matrix
 

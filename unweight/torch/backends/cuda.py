@@ -63,9 +63,9 @@ def repack(weight: PackedWeight, resident: str) -> PackedWeight:
     def tiles(payload: Tensor, rows: int) -> Tensor:
         if not rows * weight.columns:
             return payload
-        is_huffman, threads = resident == "huffman", torch.get_num_threads()
+        threads = torch.get_num_threads()
         return torch.from_numpy(
-            pack_tiles(payload.numpy(), rows, weight.columns, is_huffman, threads)
+            pack_tiles(payload.numpy(), rows, weight.columns, resident, threads)
         )
 
     parts = _concatenate_experts(weight) if len(weight.shape) == 3 else weight.payloads
@@ -104,12 +104,13 @@ def choices(device: torch.device, resident: str, tokens: int) -> list[Choice]:
 
 def scratch_bytes(rows: int, columns: int, resident: str, tokens: int, choice: Choice) -> int:
     tile = "exponent" if choice.pipeline == "exponent" else "palette"
-    return Job(TiledMatrix(0, rows, columns), tile, 0).size if resident == "huffman" else 0
+    matrix = TiledMatrix(0, rows, columns, resident)
+    return Job(matrix, tile, 0).size if matrix.needs_decoding else 0
 
 
 def _matrix(weight: PackedWeight, part: int = 0) -> TiledMatrix:
-    address, is_huffman = weight.payloads[part].data_ptr(), weight.resident == "huffman"
-    return TiledMatrix(address, _payload_rows(weight), weight.columns, is_huffman)
+    address = weight.payloads[part].data_ptr()
+    return TiledMatrix(address, _payload_rows(weight), weight.columns, weight.resident)
 
 
 def decode(weight: PackedWeight, experts: Iterable[int] | None = None) -> Tensor:
@@ -125,7 +126,7 @@ def _decode_payload(weight: PackedWeight, part: int) -> Tensor:
     payload, matrix, columns = weight.payloads[part], _matrix(weight, part), weight.columns
     rows = matrix.rows
     out = payload.new_empty((rows, matrix.dense_stride), dtype=torch.bfloat16)
-    if out.numel() and matrix.is_huffman:
+    if out.numel() and matrix.needs_decoding:
         launcher.huffman.decode(matrix, "dense", out.data_ptr(), stream)
     elif out.numel():
         launcher.decode(matrix, out.data_ptr(), stream)
@@ -138,7 +139,7 @@ def gather(weight: PackedWeight, indices: Tensor) -> Tensor:
     matrix, indices = _matrix(weight), indices.long().contiguous()
     out = payload.new_empty((*indices.shape, matrix.dense_stride), dtype=torch.bfloat16)
     if out.numel():
-        source = launcher.huffman if matrix.is_huffman else launcher
+        source = launcher.huffman if matrix.needs_decoding else launcher
         source.gather(matrix, indices.data_ptr(), indices.numel(), out.data_ptr(), stream)
     return _trim(out, columns)
 
@@ -186,11 +187,11 @@ def multiply(weight: PackedWeight, x: Tensor, bias: Tensor | None, choice: Choic
     if x.dtype is not torch.bfloat16 or is_too_many:
         return None
     matrix = _prepare(weight).matrix
-    if matrix.is_huffman:
+    if matrix.needs_decoding:
         matrix, _scratch = _with_high_parts(launcher, stream, weight, tokens, choice)
     request = Matmul((matrix,), tokens, () if bias is None else (bias.data_ptr(),), choice.kernel)
     matmul = _matmul(launcher, weight, request, x.shape)
-    if bias is None and not matrix.is_huffman:  # Then no address in it can change.
+    if bias is None and not matrix.needs_decoding:  # Then no address in it can change.
         if len(weight.matmuls) >= MAX_MATMULS:
             weight.matmuls.clear()
         weight.matmuls[x.shape, x.dtype, x.device, choice] = matmul
@@ -207,7 +208,7 @@ def _matmul(
     padding, rows = matrix.input_stride - matrix.columns, matrix.rows
     out_shape, is_padded = (*shape[:-1], matrix.output_stride), matrix.output_stride != rows
     out_strides = tuple(math.prod(out_shape[axis + 1 :]) for axis in range(len(out_shape)))
-    is_palette = not matrix.is_huffman  # Otherwise the kernel before it may be its decoder.
+    is_palette = not matrix.needs_decoding  # Otherwise the kernel before it may be its decoder.
 
     def matmul(x: Tensor) -> Tensor:
         _, stream = launcher_and_stream(device)
@@ -257,7 +258,7 @@ def multiply_together(
         or tokens > (launcher.max_gated_tokens if is_gated else launcher.max_fused_tokens)
         or columns % INPUT_ALIGNMENT
         # Huffman-resident matrices run apart, so that each is used as soon as it is decoded.
-        or any(w.resident == "huffman" or w.rows % OUTPUT_ALIGNMENT for w in weights)
+        or any(w.form.needs_decoding or w.rows % OUTPUT_ALIGNMENT for w in weights)
     ):
         return None
     each = [_prepare(weight) for weight in weights]
@@ -294,7 +295,7 @@ def experts(
     for stack in (gate_up, down):
         for part, payload in enumerate(stack.payloads):
             matrix = _matrix(stack, part)
-            if matrix.is_huffman:
+            if matrix.needs_decoding:
                 held.append(payload.new_empty(matrix.high_part_bytes("palette")))
                 launcher.huffman.decode(matrix, "palette", held[-1].data_ptr(), stream)
                 matrix = matrix.with_high_parts("palette", held[-1].data_ptr())

@@ -63,13 +63,12 @@ class _Run:
         sms = max(1, int(DEFAULT_SHARE_OF_SMS * launcher.device.sms))
         for position, members in enumerate(self._members):
             for weight, choice in members:
-                is_huffman = weight.resident == "huffman"
                 matrix = TiledMatrix(
-                    weight.payloads[0].data_ptr(), weight.rows, weight.columns, is_huffman
+                    weight.payloads[0].data_ptr(), weight.rows, weight.columns, weight.resident
                 )
                 is_new = matrix.address not in self._positions  # Layers may share a matrix.
                 self._positions.setdefault(matrix.address, position)
-                if is_new and is_huffman and choice.pipeline != "full":
+                if is_new and matrix.needs_decoding and choice.pipeline != "full":
                     job = background.Job(
                         matrix, tile_for(choice, launcher), choice.decoder_sms or sms
                     )

@@ -58,7 +58,7 @@ def update_prefetch_hooks(model: nn.Module) -> None:
                     module._forward_hooks_always_called.pop(key, None)
     for owner, layers in _find_layers(model).items():
         weights = (packed_of(m._parameters.get("weight")) for layer in layers for m in layer)
-        if any(packed and packed.resident == "huffman" for packed in weights):
+        if any(packed and packed.form.needs_decoding for packed in weights):
             prefetcher = Prefetcher(layers)
             owner.register_forward_pre_hook(prefetcher.before)
             owner.register_forward_hook(prefetcher.after, always_call=True)

@@ -15,6 +15,7 @@ from typing import Any
 
 from torch import Tensor
 
+from unweight.codec.forms import RESIDENT_FORMS
 from unweight.codec.layout import padded
 from unweight.errors import UnweightError
 from unweight.integrations.connect import connect
@@ -27,8 +28,6 @@ from unweight.torch.loading.parameters import compressible_parameters
 from unweight.torch.loading.source import ADAPTER_WEIGHTS, Source
 from unweight.torch.loading.tensors import read_remaining
 
-# For placing a weight before it is packed: a little over what trained models take on a GPU.
-EXPECTED_BITS = {"palette": 12.3, "huffman": 11.0}
 ADAPTER_CONFIG = "adapter_config.json"
 
 
@@ -131,7 +130,7 @@ def _state_dict(source: Source, config: Any) -> dict[str, Tensor]:
 def _expected_bytes(shape: Sequence[int], resident: str) -> int:
     *experts, rows, columns = shape
     weights = math.prod(experts) * padded(rows, 16) * padded(columns, 64)
-    return int(weights * EXPECTED_BITS[resident] / 8) + (16 << 10)
+    return int(weights * RESIDENT_FORMS[resident].expected_bits / 8) + (16 << 10)
 
 
 def _base_of(adapter: Source) -> str:
