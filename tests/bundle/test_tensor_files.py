@@ -107,6 +107,15 @@ def test_files_that_loaders_read_stay_loose(cli, model, tmp_path):
     assert set(read_folder(tmp_path / "b")) & {*loose, "state.npy", "noise"} == {*loose, "noise"}
 
 
+def test_floats_that_a_models_own_code_may_open_stay_loose(cli, model, tmp_path):
+    write_folder(model, {"processing.py": b"", "filters.npy": FILES["weights"]})
+    cli("store", "add", "store", model)
+    cli("store", "add", "store", model, "--name", "twin")
+    cli("store", "remove", "store", "model")
+    cli("verify", "store/twin", model)
+    assert (tmp_path / "store/twin/filters.npy").read_bytes() == FILES["weights"]
+
+
 @pytest.mark.parametrize("cut", [slice(-30), slice(9000), slice(4)])
 def test_a_broken_archive_is_stored_as_it_is(cli, tmp_path, cut):
     share(cli, tmp_path, {"model.pt": zip_bytes(WEIGHTS[:1])[cut]}, "--for", "archive")

@@ -60,8 +60,18 @@ def compress(
     return Bundle(target, preset.threads)
 
 
-def loose_names(checkpoint: Checkpoint) -> list[str]:
-    return [file.name for file in checkpoint.files if _kind(file) == "loose"]
+def loose_names(checkpoint: Checkpoint) -> set[str]:
+    """The side files that lie in the bundle under their own names."""
+    files = checkpoint.files
+    # A model's own code may open any of them, such as a filter bank in a .npy file.
+    runs_own_code = any(f.header for f in files) and any(f.name.endswith(".py") for f in files)
+    return {
+        file.name
+        for file in files
+        if not file.header
+        and roles.lies_loose(file.name)
+        and (runs_own_code or not file.holds_tensors)
+    }
 
 
 def write_bundle(
@@ -106,12 +116,6 @@ def _check_unchanged(checkpoint: Checkpoint, base: Base | None) -> None:
         file.check_unchanged()
 
 
-def _kind(file: SourceFile) -> str:
-    if file.header:
-        return "weights"
-    return "loose" if roles.lies_loose(file.name) and not file.holds_tensors else "embedded"
-
-
 def _hash(file: SourceFile, stop: threading.Event) -> Digests:
     if isinstance(file, BundledFile):  # This checks it against the bundle's digest too.
         parts = file.bundle.stream(file.stored, quick=True, threads=1)
@@ -143,12 +147,13 @@ class _Writer:
         total_bytes = sum(file.size for file in checkpoint.files)
         advance = progress("Compressing", total_bytes)
         hashes: list[Future[Digests]] = []
-        stored = []
+        stored, loose = [], loose_names(checkpoint)
         preset, base = self.encoder
         with closing(ContainerWriter(self.folder, preset.purpose == "inference")) as containers:
             for file in checkpoint.files:
                 hashes.append(self.pool.submit(_hash, file, stop))
-                stored.append(self._store(file, containers, advance))
+                kind = "weights" if file.header else "loose" if file.name in loose else "embedded"
+                stored.append(self._store(file, kind, containers, advance))
         used = {tensor.file for blob in containers.blobs for tensor in blob.base if tensor.file}
         manifest = Manifest(
             purpose=preset.purpose,
@@ -191,8 +196,10 @@ class _Writer:
                     digests.add(part)
                 yield digests
 
-    def _store(self, file: SourceFile, containers: ContainerWriter, advance: Advance) -> StoredFile:
-        kind, source = _kind(file), file.open()
+    def _store(
+        self, file: SourceFile, kind: str, containers: ContainerWriter, advance: Advance
+    ) -> StoredFile:
+        source = file.open()
 
         def encode(job: Job) -> tuple[Job, list[Encoded]]:
             return job, self.encoder.encode(job, job.part.read(source))
