@@ -150,7 +150,7 @@ def _race_both_ways(
 
 
 def _row(work: str, ours: float, peer: str, theirs: float, ceiling: float) -> Row:
-    return Row(work, peer, f"{ours:.2f} s", f"{theirs:.2f} s", theirs / ours, ceiling)
+    return Row(f"{work}, s", peer, f"{ours:.2f}", f"{theirs:.2f}", theirs / ours, ceiling)
 
 
 def _deltas(folder: Path) -> Iterator[Row]:

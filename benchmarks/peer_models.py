@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import click
+
 from unweight import _native
 from unweight.bundle import hub
 
@@ -115,7 +117,7 @@ class Work(NamedTuple):
 
 
 def _speed(tokens: int, seconds: float) -> str:
-    return f"{tokens / seconds:.1f} tokens/s"
+    return f"{tokens / seconds:.1f}"
 
 
 def _peers(work: Work, model: Path, isa: str, setup: Setup) -> Iterator[tuple[str, Remote]]:
@@ -148,12 +150,13 @@ def _beside_engines(work: Work, setup: Setup) -> Iterator[Row]:
                     peer("remember", tokens[:-1])
                 calls = {name: partial(runner, *call) for name, runner in (ours | peers).items()}
                 seconds, ceiling = race(calls, work.rounds)
+            click.echo(f"{work.label}, {isa}, seconds: {seconds}", err=True)
             assert all(runner("path") == "native" for runner in ours.values())
             best = (
                 min((name for name in peers if name.startswith(peer)), key=seconds.__getitem__)
                 for peer in work.peers
             )
-            pairs = [(work.label, "palette", name, name) for name in best]
+            pairs = [(work.label, "palette", name, name.partition(",")[0]) for name in best]
             if work.has_huffman:
                 pairs.append(
                     (f"{work.label}, Huffman-resident", "huffman", "palette", "our palette")
@@ -161,7 +164,7 @@ def _beside_engines(work: Work, setup: Setup) -> Iterator[Row]:
             for label, own, other, peer_label in pairs:
                 speeds = speed(seconds[own]), speed(seconds[other])
                 ratio = seconds[other] / seconds[own]
-                yield Row(f"{label}, {isa}", peer_label, *speeds, ratio, ceiling)
+                yield Row(label, peer_label, *speeds, ratio, ceiling, isa)
 
 
 ENGINE_PARTS = {
@@ -187,9 +190,9 @@ def linear(setup: Setup) -> Iterator[Row]:
             seconds, ceiling = race(calls, DECODE_ROUNDS)
         ours = seconds.pop("ours")
         best = min(seconds, key=seconds.__getitem__)
-        times = f"{1e3 * ours:.0f} ms", f"{1e3 * seconds[best]:.0f} ms"
-        work = f"Linear 14336 x 4096 at 512 tokens, {isa}"
-        yield Row(work, f"torch {best}", *times, seconds[best] / ours, ceiling)
+        times = f"{1e3 * ours:.0f}", f"{1e3 * seconds[best]:.0f}"
+        work = "Linear 14336x4096 at 512 tokens, ms"
+        yield Row(work, "torch", *times, seconds[best] / ours, ceiling, isa)
 
 
 @contextmanager
@@ -218,9 +221,9 @@ def neighbour(setup: Setup) -> Iterator[Row]:
 
 def new_families(setup: Setup) -> Iterator[Row]:
     for name, rates in families.measure_rates(THREADS).items():
-        ours, llama = (f"{rate / 1e9:.1f} GB/s" for rate in rates)
+        ours, llama = (f"{rate / 1e9:.1f}" for rate in rates)
         peer, ratio = f"our {families.REFERENCE}", rates[0] / rates[1]
-        yield Row(f"Decode, layers of {name}", peer, ours, llama, ratio, memory_ceiling())
+        yield Row(f"Layers of {name}, GB/s", peer, ours, llama, ratio, memory_ceiling())
 
 
 def first_token(setup: Setup) -> Iterator[Row]:
@@ -232,8 +235,8 @@ def first_token(setup: Setup) -> Iterator[Row]:
         calls = {name: partial(runner, "first_token", tokens) for name, runner in runners.items()}
         seconds, ceiling = race(calls, DECODE_ROUNDS)
     for purpose in purposes:
-        times = f"{seconds[purpose]:.2f} s", f"{seconds['plain']:.2f} s"
-        work, ratio = f"First token, {purpose} bundle", seconds["plain"] / seconds[purpose]
+        times = f"{seconds[purpose]:.2f}", f"{seconds['plain']:.2f}"
+        work, ratio = f"First token, {purpose} bundle, s", seconds["plain"] / seconds[purpose]
         yield Row(work, "transformers BF16", *times, ratio, ceiling)
 
 
@@ -256,7 +259,7 @@ def gain(setup: Setup) -> Iterator[str]:
     )
     yield (
         f"Decode is {seconds['plain'] / seconds['native']:.2f} times as fast as transformers' in "
-        f"BF16 ({speeds['plain']}). Compressed weights and their kernels, in transformers' own "
+        f"BF16 ({speeds['plain']} tokens/s). Compressed weights, in transformers' own "
         f"layers, give {seconds['plain'] / seconds['layers']:.2f} times ({speeds['layers']}), of "
         f"which reading fewer bytes can explain at most {dense / ours:.2f}. The native decoder "
         f"gives {seconds['layers'] / seconds['native']:.2f} times more ({speeds['native']})."

@@ -17,7 +17,7 @@ from unweight.torch.backends.cpu import processor_name
 
 import peer_codecs
 import peer_models
-from race import THREADS, Row, table, table_line
+from race import THREADS, Row, table
 
 DOCS = Path(__file__).parents[1] / "docs"
 PARTS: dict[str, Callable[[peer_models.Setup], Iterator[Row | str]]] = {
@@ -39,7 +39,8 @@ def describe_processor() -> str:
 
 
 def against_the_best(rows: list[Row]) -> list[Row]:
-    """For each work, the row of its fastest peer."""
+    """For each work, the row of its fastest peer, on the best instruction set."""
+    rows = [row for row in rows if row.isa in ("", ISAS[0])]
     works = dict.fromkeys(row.work for row in rows)
     return [min((r for r in rows if r.work == work), key=lambda r: r.ratio) for work in works]
 
@@ -49,7 +50,8 @@ def plot(rows: list[Row], path: Path) -> None:
 
     figure = Figure((9, 0.9 + 0.28 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    labels = [f"{row.work.replace('`', '')}, against {row.peer.partition(',')[0]}" for row in rows]
+    works = (re.sub(r"`|, (m?s|GB/s)$", "", row.work) for row in rows)
+    labels = [f"{work}, against {row.peer}" for work, row in zip(works, rows, strict=True)]
     colours = ["#2a6f97" if row.ratio >= 1 else "#c8553d" for row in rows]
     axes.bar_label(
         axes.barh(labels, [row.ratio for row in rows], color=colours),
@@ -84,12 +86,17 @@ def main(llama_cpp: Path, parts: tuple[str, ...], isas: tuple[str, ...], write: 
         for part in parts or PARTS:
             for result in PARTS[part](setup):
                 results.append(result)
-                click.echo(table_line(result) if isinstance(result, Row) else result, err=True)
+                click.echo(result, err=True)
     rows = [result for result in results if isinstance(result, Row)]
     versions = [f"{name} {version(name)}" for name in PACKAGES]
     versions += (path.stem for path in llama_cpp.parent.glob("openvino/lib/*/*/openvino_genai-*"))
     machine = f"{describe_processor()}. {', '.join(versions)}, {llama_cpp.name}."
-    report = "\n\n".join([machine, table(rows), *(r for r in results if isinstance(r, str))])
+    tables = [
+        table(part) for part in ([r for r in rows if r.isa], [r for r in rows if not r.isa]) if part
+    ]
+    if ceilings := [row.ceiling / 1e9 for row in rows]:
+        machine += f" Memory read at {min(ceilings):.0f} to {max(ceilings):.0f} GB/s."
+    report = "\n\n".join([machine, *tables, *(r for r in results if isinstance(r, str))])
     click.echo(report)
     if write:
         page = DOCS / "benchmarks.md"

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import NamedTuple
 
@@ -13,22 +13,26 @@ _memory_reader = cache(memory_reader)
 
 
 class Row(NamedTuple):
-    work: str
+    work: str  # With the unit of the two figures.
     peer: str
     ours: str
     theirs: str
     ratio: float  # How many times as fast as the peer we are.
     ceiling: float  # Bytes a second that memory was read at, in the same turns.
+    isa: str = ""  # The instruction set that both were held to, if any.
 
 
-def table_line(row: Row) -> str:
-    cells = *row[:4], f"{row.ratio:.2f}x", f"{row.ceiling / 1e9:.0f} GB/s"
-    return f"| {' | '.join(cells)} |"
-
-
-def table(rows: Iterable[Row]) -> str:
-    heading = "| Work | Peer | Unweight | The peer | Ratio | Ceiling |"
-    return "\n".join([heading, "| --- " * 6 + "|", *map(table_line, rows)])
+def table(rows: list[Row]) -> str:
+    """A Markdown table with a column for each instruction set."""
+    isas = dict.fromkeys(row.isa for row in rows)
+    lines = {
+        ("Work", "Peer"): {isa: isa or "Ratio (ours, theirs)" for isa in isas},
+        ("---", "---"): dict.fromkeys(isas, "---"),
+    }
+    for row in rows:
+        cells = lines.setdefault((row.work, row.peer), dict.fromkeys(isas, ""))
+        cells[row.isa] = f"**{row.ratio:.2f}** ({row.ours}, {row.theirs})"
+    return "\n".join(f"| {' | '.join([*key, *cells.values()])} |" for key, cells in lines.items())
 
 
 def seconds_of(work: Callable[[], object]) -> float:
