@@ -152,7 +152,12 @@ void run(const RoutedExperts& experts, const InArray& x, const InArray& routes,
 void bind_matrix(nb::module_& m) {
   nb::enum_<Form>(m, "Form").value("PALETTE", Form::kPalette).value("HUFFMAN", Form::kHuffman);
   m.attr("MAX_PANEL_ROWS") = kMaxPanelRows;
-  m.def("use_pdep", [](bool uses) { return coded::uses_pdep.exchange(uses); });
+  nb::enum_<coded::Decoder>(m, "Decoder")
+      .value("SHUFFLES", coded::Decoder::kShuffles)
+      .value("PDEP", coded::Decoder::kPdep)
+      .value("BYTE_EXPAND", coded::Decoder::kByteExpand);
+  m.def("use_decoder",
+        [](coded::Decoder most) { coded::decoder = std::min(most, coded::best_decoder()); });
   m.def("max_tokens_in_registers", [] { return kernels().max_bf16_tokens_in_registers; });
   nb::class_<Resident>(m, "Matrix")
       .def("__init__", construct_matrix, "payload"_a, "rows"_a, "columns"_a, "form"_a)

@@ -92,8 +92,8 @@ Buffer decode_palette(const Kernels& kernels, const Buffer& stored) {
   multiply(kernels, matrix);
   chunk.check_verbatim_order();
 
-  for (const bool uses_pdep : {false, true}) {
-    coded::uses_pdep = uses_pdep;
+  for (int decoder = 0; decoder <= int(coded::best_decoder()); ++decoder) {
+    coded::decoder = coded::Decoder(decoder);
     Buffer coded(coded::Shape(rows, columns).max_bytes());
     coded.resize(coded::pack(*matrix.palette, kernels, coded.data(), 1));
     coded.shrink_to_fit();

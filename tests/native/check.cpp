@@ -132,14 +132,14 @@ int main() {
     uneven.values[i] *= std::exp2(i / 250 % 37 / -3.0);
   Values{uneven.bytes.data(), true}.write(uneven.values.size(), uneven.values.data());
   for (const Kernels* kernels : available_kernels()) {
-    for (const bool uses_pdep : {false, true}) {
-      coded::uses_pdep = uses_pdep;
+    for (int decoder = 0; decoder <= int(coded::best_decoder()); ++decoder) {
+      coded::decoder = coded::Decoder(decoder);
       check_codecs(*kernels, every_pattern);
       check_codecs(*kernels, uneven);
       for (const auto& [rows, columns] : {std::pair{1, 1}, {7, 63}, {101, 333}, {26, 1601}}) {
         check_codecs(*kernels, Matrix(rows, columns));
         check_products(*kernels, rows, columns, Form::kHuffman);
-        if (uses_pdep) check_products(*kernels, rows, columns, Form::kPalette);
+        if (!decoder) check_products(*kernels, rows, columns, Form::kPalette);
       }
     }
     std::printf("%s: checked\n", kernels->name);

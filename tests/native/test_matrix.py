@@ -160,11 +160,11 @@ def test_any_number_of_threads_gives_the_same_bits(form, tokens):
     assert all(torch.equal(multiply(matrix, x, threads=n), alone) for n in (2, 3, 7))
 
 
-@pytest.fixture(params=[True, False], ids=["pdep", "shuffles"])
-def either_decoder(request, isa):
-    before = _native.use_pdep(request.param)
+@pytest.fixture(params=_native.Decoder)
+def each_decoder(request, isa):
+    _native.use_decoder(request.param)
     yield
-    _native.use_pdep(before)
+    _native.use_decoder(_native.Decoder.BYTE_EXPAND)
 
 
 def uneven_weight(rows, columns):
@@ -172,7 +172,7 @@ def uneven_weight(rows, columns):
     return random_weight(rows, columns) * 2 ** -(torch.arange(rows)[:, None] % 37 / 3).to(BF16)
 
 
-@pytest.mark.usefixtures("either_decoder")
+@pytest.mark.usefixtures("each_decoder")
 @pytest.mark.parametrize("kind", ["normal", "uneven", "every pattern", "constant"])
 def test_huffman_resident_weights_are_exact(kind):
     weight = uneven_weight(300, 250) if kind == "uneven" else random_weight(300, 250)
@@ -185,7 +185,7 @@ def test_huffman_resident_weights_are_exact(kind):
     assert torch.equal(out.view(torch.int16), weight.view(torch.int16))
 
 
-@pytest.mark.usefixtures("either_decoder")
+@pytest.mark.usefixtures("each_decoder")
 @pytest.mark.parametrize("dtype", [BF16, torch.float32])
 def test_both_forms_give_the_same_bits(dtype):
     for weight in random_weight(131, 1601), uneven_weight(203, 333):
@@ -195,7 +195,7 @@ def test_both_forms_give_the_same_bits(dtype):
             assert torch.equal(*(multiply(form, x).view(torch.int16) for form in forms))
 
 
-@pytest.mark.usefixtures("either_decoder")
+@pytest.mark.usefixtures("each_decoder")
 def test_up_may_begin_in_the_middle_of_a_panel():
     gate_up, down = uneven_weight(2 * 70, 128), random_weight(128, 70)
     x, routes, outs = torch.randn(1, 128), torch.zeros(1, 1, dtype=torch.int64), []

@@ -33,7 +33,9 @@ class PlaneReader {
 
   UNWEIGHT_INLINE uint64_t take(size_t stream, uint64_t mask) {
     const uint64_t bits = peek(stream, mask, 0);
-    address_bits_[stream] += _mm_popcnt_u64(mask);
+    uint64_t count;
+    asm("popcnt %1, %0" : "=r"(count) : "r"(mask) : "cc");  // Compilers would first clear `count`.
+    address_bits_[stream] += count;
     return bits;
   }
 
@@ -56,7 +58,10 @@ UNWEIGHT_INLINE Bytes codes_of(const Planes& planes) {
 // Walks a panel's runs in order, as palette::Cursor does a chunk's.
 class Cursor : public palette::RunCursor<kRunBytes> {
  public:
-  UNWEIGHT_INLINE Cursor(const Panel& panel, size_t row) : RunCursor(panel, row), reader_(panel) {
+  static size_t scratch_bytes(const Shape&) { return 0; }
+
+  UNWEIGHT_INLINE Cursor(const Panel& panel, size_t row, uint8_t*)
+      : RunCursor(panel, row), reader_(panel) {
     for (const uint8_t* before = panel.runs; before < run(); before += kRunBytes) {
       reader_.next(before);
     }

@@ -7,12 +7,11 @@ namespace coded_decoder {
 using namespace coded;
 
 // How far ahead a panel's runs are fetched while it is transcoded.
-constexpr size_t kPrefetchBytes = 1024;
+constexpr size_t kPrefetchBytes = 8 << 10;
 
 // Copies a run's low bytes into a palette run.
 UNWEIGHT_INLINE void copy_low_bytes(const uint8_t* run, uint8_t* out) {
-  prefetch(run, kPrefetchBytes);
-  prefetch(run, kPrefetchBytes + kCacheLineBytes);
+  prefetch_to_l2({reinterpret_cast<uintptr_t>(run) + kPrefetchBytes, kRunBytes});
   UNWEIGHT_UNROLL
   for (size_t i = 0; i < kRunWeights; i += kVectorBytes) store(out + i, load<Bytes>(run + i));
 }
@@ -34,7 +33,7 @@ inline void transcode_with_pdep(Panel& panel, uint8_t* out) {
 // Gives each bit of a plane's byte a rank: 0 if it is clear, or else one above the next of
 // `deeper`.
 UNWEIGHT_INLINE void expand_byte(uint8_t bits, const uint8_t*& deeper, uint8_t* out) {
-  spread_ranks(deeper, kPlaces[bits].data(), out);
+  spread_ranks(deeper, bits, out);
   deeper += kOnes[bits];
 }
 
@@ -110,7 +109,7 @@ inline palette::Chunk transcode(const Matrix& matrix, size_t number, uint8_t* sc
   // This panel's side block, unless the last call has fetched it, and the next, of a like size.
   prefetch_to_l2({reinterpret_cast<uintptr_t>(panel.side), 2 * panel.header.side_bytes()});
 #ifdef UNWEIGHT_HAS_PDEP
-  (uses_pdep ? transcode_with_pdep : transcode_with_shuffles)(panel, scratch);
+  (decoder == Decoder::kShuffles ? transcode_with_shuffles : transcode_with_pdep)(panel, scratch);
 #else
   transcode_with_shuffles(panel, scratch);
 #endif

@@ -107,8 +107,8 @@ inline PanelHeader encode(const uint8_t* weights, size_t rows, size_t columns, u
   const Scratch<uint8_t> stored(shape.stored_bytes());
   palette_codec::encode(weights, shape, stored.data());
   const palette::Chunk chunk = palette::Chunk::unchecked(stored.data(), 0);
-  PanelHeader header =
-      uses_pdep ? split_chunk<true>(chunk, runs, side) : split_chunk<false>(chunk, runs, side);
+  PanelHeader header = decoder != Decoder::kShuffles ? split_chunk<true>(chunk, runs, side)
+                                                     : split_chunk<false>(chunk, runs, side);
   header.ranked_table = ranked;
   return header;
 }

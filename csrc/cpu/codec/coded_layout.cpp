@@ -5,15 +5,6 @@
 namespace unweight::coded {
 namespace {
 
-bool has_fast_pdep() {
-#ifdef __x86_64__
-  __builtin_cpu_init();
-  return !__builtin_cpu_is("amdfam15h") && !__builtin_cpu_is("amdfam17h");  // Up to Zen 2.
-#else
-  return false;
-#endif
-}
-
 constexpr auto find_places() {
   std::array<std::array<uint8_t, 8>, 256> places{};
   for (size_t byte = 0; byte < places.size(); ++byte) {
@@ -52,7 +43,17 @@ void check_streams(const Panel& panel) {
 
 }  // namespace
 
-std::atomic<bool> uses_pdep{has_fast_pdep()};
+Decoder best_decoder() {
+#ifdef __x86_64__
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx512vbmi2")) return Decoder::kByteExpand;
+  // Up to Zen 2, pdep is microcoded.
+  if (!__builtin_cpu_is("amdfam15h") && !__builtin_cpu_is("amdfam17h")) return Decoder::kPdep;
+#endif
+  return Decoder::kShuffles;
+}
+
+std::atomic<Decoder> decoder{best_decoder()};
 const std::array<std::array<uint8_t, 8>, 256> kPlaces = find_places();
 const std::array<uint8_t, 256> kOnes = find_ones();
 

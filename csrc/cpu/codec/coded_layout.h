@@ -131,8 +131,11 @@ struct Matrix : Shape {
   const uint8_t* payload;
 };
 
-// Whether the x86 kernels use pdep and pext. It starts false where those are microcoded.
-extern std::atomic<bool> uses_pdep;
+// The ways to expand planes, from the slowest. A set of kernels takes the best that it has, up to
+// `decoder`, which starts as the best that the processor is fast at.
+enum class Decoder { kShuffles, kPdep, kByteExpand };
+Decoder best_decoder();
+extern std::atomic<Decoder> decoder;
 
 // For each byte of a plane, the place of each set bit among them, and 0x80 for the others.
 extern const std::array<std::array<uint8_t, 8>, 256> kPlaces;

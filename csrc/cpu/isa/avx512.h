@@ -30,6 +30,8 @@ UNWEIGHT_INLINE float sum_lanes(Floats floats) {
   return narrow::sum_lanes(halves[0] + halves[1]);
 }
 
+#include "cpu/codec/coded_expand.h"
+
 // What the matmul needs of codec/palette_codec.h, for a vector that holds a whole run.
 namespace palette_codec {
 using namespace palette;
@@ -63,6 +65,10 @@ UNWEIGHT_INLINE Bytes take_wide_codes(coded_decoder::Cursor& cursor) {
     codes |= QuadWords(turned) & uint64_t{0x0101010101010101} << bit;
   }
   return Bytes(codes);
+}
+
+UNWEIGHT_INLINE Bytes take_wide_codes(coded_expander::Cursor& cursor) {
+  return cursor.take_codes();
 }
 
 template <class AnyCursor>

@@ -17,7 +17,8 @@ UNWEIGHT_INLINE Bytes look_up(Bytes table, Bytes codes) {
   return Bytes(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(codes)));
 }
 
-UNWEIGHT_INLINE void spread_ranks(const uint8_t* from, const uint8_t* places, uint8_t* out) {
+UNWEIGHT_INLINE void spread_ranks(const uint8_t* from, uint8_t bits, uint8_t* out) {
+  const uint8_t* const places = coded::kPlaces[bits].data();
   vst1_u8(out, vtbl1_u8(vadd_u8(vld1_u8(from), vdup_n_u8(1)), vld1_u8(places)));
 }
 

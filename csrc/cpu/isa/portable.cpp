@@ -18,13 +18,30 @@ UNWEIGHT_INLINE Bytes look_up(Bytes table, Bytes codes) {
   return found;
 }
 
-// out[i] = from[places[i]] + 1 for eight bytes, or 0 where the place has its sign set.
-UNWEIGHT_INLINE void spread_ranks(const uint8_t* from, const uint8_t* places, uint8_t* out) {
-  uint8_t ranks[0x80 + 1];
-  write_unaligned(ranks, read_unaligned<uint64_t>(from) + 0x0101010101010101);
-  ranks[0x80] = 0;
+// For each byte of bits, the bytes of a word that take what lies 4, 2 and 1 below them, in turn, so
+// that the first ones end at the set bits. The last mask has those.
+constexpr auto kSpreadMasks = [] {
+  std::array<std::array<uint64_t, 4>, 256> masks{};
+  for (size_t bits = 0; bits < masks.size(); ++bits) {
+    for (size_t to = 0, from = 0; to < 8; ++to) {
+      if (!(bits >> to & 1)) continue;
+      for (size_t step = 0, at = from; step < 3; ++step) {
+        if ((to - from) & 4 >> step) masks[bits][step] |= uint64_t{0xFF} << 8 * (at += 4 >> step);
+      }
+      masks[bits][3] |= uint64_t{0xFF} << 8 * to;
+      ++from;
+    }
+  }
+  return masks;
+}();
+
+// Writes a byte for each of eight bits: 0 if it is clear, or else one more than the next of `from`.
+UNWEIGHT_INLINE void spread_ranks(const uint8_t* from, uint8_t bits, uint8_t* out) {
+  const auto& masks = kSpreadMasks[bits];
+  uint64_t ranks = read_unaligned<uint64_t>(from) + 0x0101010101010101;
   UNWEIGHT_UNROLL
-  for (size_t i = 0; i < 8; ++i) out[i] = ranks[places[i]];
+  for (size_t step = 0; step < 3; ++step) ranks ^= (ranks ^ ranks << (32 >> step)) & masks[step];
+  write_unaligned(out, ranks & masks[3]);
 }
 
 UNWEIGHT_INLINE bool all_signs_set(Bytes bytes) {

@@ -44,6 +44,41 @@ UNWEIGHT_INLINE Square load_transposed(const float* from, size_t stride) {
   return square;
 }
 
+// Adds the halves of each 2 * kSize lanes: those of `a` into the lower, and of `b` into the upper.
+template <uint32_t kSize, uint32_t... kLane>
+UNWEIGHT_INLINE Floats fold(Floats a, Floats b, std::integer_sequence<uint32_t, kLane...>) {
+  constexpr uint32_t kSecond = kVectorFloats;
+  return UNWEIGHT_SHUFFLE(DoubleWords, a, b, (kLane & kSize ? kSecond + kLane : kLane)...) +
+         UNWEIGHT_SHUFFLE(DoubleWords, a, b,
+                          (kLane & kSize ? kSecond + kLane - kSize : kLane + kSize)...);
+}
+
+template <size_t kCount, uint32_t kSize = kVectorFloats / 2>
+UNWEIGHT_INLINE void fold_all(Floats* vectors) {
+  UNWEIGHT_UNROLL
+  for (size_t i = 0; i < kCount; i += 2) {
+    vectors[i / 2] = fold<kSize>(vectors[i], vectors[std::min(i + 1, kCount - 1)],
+                                 std::make_integer_sequence<uint32_t, kVectorFloats>{});
+  }
+  if constexpr (kSize > 1) fold_all<ceil_div(kCount, 2), kSize / 2>(vectors);
+}
+
+// The sum of each vector's lanes. They share shuffles, but each is added in one order at any count.
+template <size_t kCount>
+UNWEIGHT_INLINE std::array<float, kCount> sum_each(Floats (&vectors)[kCount]) {
+  fold_all<kCount>(vectors);
+  std::array<float, kCount> sums;
+  UNWEIGHT_UNROLL
+  for (size_t i = 0; i < kCount; ++i) {
+    size_t lane = 0;  // The bits of `i`, reversed.
+    UNWEIGHT_UNROLL
+    for (size_t bit = 1; bit < kVectorFloats; bit *= 2)
+      lane += i & bit ? kVectorFloats / 2 / bit : 0;
+    sums[i] = vectors[i / kVectorFloats][lane];
+  }
+  return sums;
+}
+
 // Within 2 units in the last place. Beyond about 87 either way it gives zero or infinity.
 UNWEIGHT_INLINE Floats exponential(Floats x) {
   // Adding this leaves an integer in the lowest bits of a float.

@@ -13,7 +13,8 @@ UNWEIGHT_INLINE Bytes look_up(Bytes table, Bytes codes) {
   return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(codes)));
 }
 
-UNWEIGHT_INLINE void spread_ranks(const uint8_t* from, const uint8_t* places, uint8_t* out) {
+UNWEIGHT_INLINE void spread_ranks(const uint8_t* from, uint8_t bits, uint8_t* out) {
+  const uint8_t* const places = coded::kPlaces[bits].data();
   const __m128i ranks = _mm_add_epi8(_mm_loadl_epi64((const __m128i*)from), _mm_set1_epi8(1));
   _mm_storel_epi64((__m128i*)out, _mm_shuffle_epi8(ranks, _mm_loadl_epi64((const __m128i*)places)));
 }

@@ -16,7 +16,8 @@ constexpr size_t kWaveFloats = 512 << 10;
 constexpr size_t kMinTaskBytes = 32 << 10;
 constexpr size_t kMaxTaskBytes = 4 << 20;
 // Beyond this, panels are usually faster. They round the tokens up to whole vectors.
-constexpr size_t kMaxTokensInRegisters = std::max<size_t>(12, kVectorFloats * 3 / 2);
+constexpr size_t kMaxTokensInRegisters =
+    kLaneColumns == 2 ? 32 : std::max<size_t>(12, kVectorFloats * 3 / 2);
 
 inline bool uses_panels(const Product& product) {
   if (product.matmul == Matmul::kByTokens) return product.tokens > kMaxTokensInRegisters;
@@ -52,9 +53,8 @@ inline size_t rows_per_task(const Pass& pass, size_t rows_left, size_t bytes_lef
                                  ceil_div(wave_bytes / row_bytes(product), 4 * threads));
     return round_up(std::max<size_t>(rows, 1), std::max(in_panels::kTileRows, unit));
   }
-  const size_t max_bytes =
-      pass.tokens > in_registers::kGroupTokens ? in_registers::kCachedBytes : kMaxTaskBytes;
-  const size_t task_bytes = std::clamp(share_bytes(bytes_left, threads), kMinTaskBytes, max_bytes);
+  const size_t task_bytes =
+      std::clamp(share_bytes(bytes_left, threads), kMinTaskBytes, kMaxTaskBytes);
   const size_t tasks = ceil_div(rows_left * row_bytes(product), task_bytes);
   return round_up(ceil_div(rows_left, tasks), std::max(in_registers::kMaxStreams, unit));
 }
@@ -74,7 +74,7 @@ inline void run(const Task& task, Extent next, const Kernels& kernels) {
       RowReader reader(*weights.matrix, kernels, task.rows);
       return in_panels::multiply(pass, reader, row, task.rows, {out, stride}, after);
     }
-    in_registers::multiply(pass, *weights.matrix, kernels, row, task.rows, {out, stride});
+    in_registers::multiply(pass, *weights.matrix, kernels, row, task.rows, {out, stride}, after);
   };
   sum(product.weights, sums, product.up.matrix ? task.extent(product.up) : next);
   if (product.up.matrix) {
