@@ -96,12 +96,15 @@ def bundle(real_model, tmp_path_factory):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_examples(cli, page, bundle, real_model, monkeypatch, tmp_path, stock_loaders_restored):
     if "-o smol" not in re.findall(r"-o \S+", page.read_text()):  # If so, it makes it itself.
         shutil.copytree(bundle, "smol")
     (tmp_path / "model").symlink_to(real_model)
     (tmp_path / "configs").symlink_to(ROOT / "configs")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    # The model is cached by now, and PEFT would ask the Hub about a local folder.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     # Only the number of repetitions is cut.
     monkeypatch.setattr(linear_bench, "COLD_BYTES", 1)

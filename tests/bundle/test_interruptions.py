@@ -82,6 +82,7 @@ def files(seed):
         ("SIGKILL", True, "decompress", True),
     ],
 )
+@pytest.mark.slow
 def test_the_old_output_or_the_new_is_left_whole(cli, tmp_path, fault, swaps, verb, is_delta):
     base = write_folder(tmp_path / "base", files(0))
     against = ["--base", str(base)] * is_delta

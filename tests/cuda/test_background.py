@@ -81,6 +81,7 @@ def outcomes(executor, model, calls):
 
 
 @pytest.mark.parametrize("calls", [IN_ORDER, JUMBLED], ids=["in order", "jumbled"])
+@pytest.mark.slow
 def test_right_under_every_order(executor, calls):
     assert list(outcomes(executor, Model(executor), calls)) == [True] * 8
 

@@ -59,6 +59,7 @@ def test_a_bad_index_traps(executor, index):
 
 
 @pytest.mark.parametrize("backend", ["hopper", "triton"])
+@pytest.mark.slow
 def test_every_pipeline_on_real_weights(target, backend, real_weights):
     bits = real_weights["model.layers.3.self_attn.k_proj.weight"]
     launcher, x = target.launcher(backend), to_bits(50 * to_floats(gaussian(5, bits.shape[1])))

@@ -47,6 +47,7 @@ def with_rare_edges(rows, columns):
     ("backend", "variant"),
     [pytest.param(b, v, id=f"{b}-{v.name}") for b in VARIANTS for v in VARIANTS[b]],
 )
+@pytest.mark.slow
 def test_the_selfcheck_passes(target, backend, variant):
     """It has each matmul wrap its ring over ragged matrices, split and whole, early and not."""
     target.launcher(backend, ())
@@ -60,6 +61,7 @@ def test_the_router_as_other_cards_compile_it(stand_in, capability):
 
 
 @MATMULS
+@pytest.mark.slow
 def test_rare_exponents_at_tile_edges_and_several_token_tiles(target, variant):
     bits, tokens = with_rare_edges(129, 131), variant.tokens + 1
     x = gaussian(tokens, 131)

@@ -116,6 +116,7 @@ def turns_in_flight(loop):
 @pytest.mark.parametrize(
     "variant", [*TRITON_MATMULS, *TRITON_GROUPED_MATMULS], ids=lambda v: v.name
 )
+@pytest.mark.slow
 def test_triton_loads_the_next_tile_while_it_multiplies_this_one(variant, arch, tmp_path):
     loops = list(loops_around("HMMA", disassemble(variant, tmp_path, arch)))
     assert len(loops) == variant.matrices
@@ -144,6 +145,7 @@ def test_no_local_memory(variant, tmp_path):
 
 @pytest.mark.parametrize("arch", OTHER_CARDS)
 @pytest.mark.parametrize("variant", VARIANTS["triton"], ids=lambda v: v.name)
+@pytest.mark.slow
 def test_a_block_fits_other_cards_with_no_local_memory(variant, arch, tmp_path):
     assert_no_local_memory(variant, arch, tmp_path)
     binary = compiler.binary(variant, arch)

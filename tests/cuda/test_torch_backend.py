@@ -36,6 +36,7 @@ def cpu_logits(cli):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_llama_gives_the_cpu_backends_logits(cpu_logits, backend, resident, torch_device):
     model = unweight.from_pretrained("bundle", resident, device_map=torch_device)
     assert model.lm_head.weight is model.model.embed_tokens.weight

@@ -182,6 +182,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_transformers_serve(folders):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -69,7 +69,7 @@ def save(cli, make, dtype=torch.bfloat16, **options):
     cli("compress", "source", "-o", "bundle")
     variant = options.get("variant")
     return diffusers.DiffusionPipeline.from_pretrained(
-        "source", torch_dtype=torch.bfloat16, variant=variant
+        "source", dtype=torch.bfloat16, variant=variant
     )
 
 
@@ -106,6 +106,7 @@ def test_images_are_identical(cli, make):
     assert np.abs(image(unweight.from_pretrained("bundle")) - expected).mean() < 0.02
 
 
+@pytest.mark.filterwarnings("ignore:`torch_dtype` is deprecated")  # The released name still works.
 def test_a_wider_variant_is_converted_and_one_model_loads_alone(cli):
     original = save(cli, wan, torch.float32, variant="fp32")
     options = {"exact": True, "variant": "fp32", "torch_dtype": torch.bfloat16}
@@ -175,7 +176,7 @@ def test_the_stock_loader(cli, stock_loaders_restored):
     with pytest.raises(OSError, match="no file named"):
         diffusers.FluxPipeline.from_pretrained("bundle")
     unweight.enable_auto_loading()
-    pipeline = diffusers.FluxPipeline.from_pretrained("bundle", torch_dtype=torch.bfloat16)
+    pipeline = diffusers.FluxPipeline.from_pretrained("bundle", dtype=torch.bfloat16)
     model = diffusers.FluxTransformer2DModel.from_pretrained("bundle", subfolder="transformer")
     assert compressed_share(pipeline.transformer) == compressed_share(model) > 0.9
     assert np.abs(image(pipeline) - expected).mean() < 0.02

@@ -47,8 +47,10 @@ def load(
     import diffusers
 
     source.check_side_files()
-    dtype = kwargs.pop("dtype", None) or kwargs.get("torch_dtype")
-    for key in ("torch_dtype", *_IGNORED):
+    # It goes on under the caller's name for it, since diffusers is renaming it.
+    dtypes = {key: kwargs.pop(key) for key in ("dtype", "torch_dtype") if key in kwargs}
+    dtype = dtypes.get("dtype") or dtypes.get("torch_dtype")
+    for key in _IGNORED:
         kwargs.pop(key, None)
     if kwargs.get("quantization_config") is not None:
         raise UnweightError(f"{name}: cannot be both compressed and quantized")
@@ -65,7 +67,7 @@ def load(
             if part not in kwargs and (part_class := _class_of(entry)):
                 wanted = dtype.get(part, dtype.get("default")) if isinstance(dtype, dict) else dtype
                 kwargs[part] = _load_part(part_class, source, part, installer, wanted)
-        loaded = kind.from_pretrained(Opened(source.folder), torch_dtype=dtype, **kwargs)
+        loaded = kind.from_pretrained(Opened(source.folder), **dtypes, **kwargs)
     loaded.register_to_config(_name_or_path=name)
     return loaded if device.type == "cpu" else loaded.to(device)
 

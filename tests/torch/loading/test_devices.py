@@ -106,6 +106,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_two_ranks(cli, tmp_path):
     save_llama("a", **SIZES, attention_bias=True, mlp_bias=True)
     model = transformers.LlamaForCausalLM.from_pretrained("a")

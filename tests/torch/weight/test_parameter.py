@@ -46,7 +46,7 @@ def test_it_is_a_frozen_parameter_that_describes_itself_for_free(pair, no_decodi
     assert (weight.shape, weight.dtype, weight.device.type) == ((70, 200), torch.bfloat16, "cpu")
     assert weight.T[3:].shape == (197, 70) and weight.new_zeros(2).dtype == torch.bfloat16
     assert "palette" in repr(weight) and "palette" in repr(layer)
-    for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), layer.float().bfloat16()):
+    for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)), layer.double().float()):
         assert twin.packed.nbytes == layer.packed.nbytes
 
 

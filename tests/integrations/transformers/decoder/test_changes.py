@@ -18,6 +18,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama as llama
 
 import unweight
+from unweight.integrations.transformers.decoder.lending import cache_argument
 from unweight.torch.weight.parameter import packed_of
 
 from tensors import normal
@@ -37,7 +38,7 @@ def logits(model):
     """Of a prompt, and of one more token through the cache."""
     torch.manual_seed(0)
     prompt = model(IDS[:, :-1], use_cache=True)
-    step = model(IDS[:, -1:], past_key_values=prompt.past_key_values)
+    step = model(IDS[:, -1:], **{cache_argument(model): prompt.past_key_values})
     return torch.cat([prompt.logits, step.logits], 1).float()[..., :256]
 
 
@@ -269,7 +270,7 @@ def test_explain(original):
     assert report.path == "layers" and "layers.1.mlp" in report.reason
     rows = {line.split()[0]: line for line in str(report).splitlines()}
     assert rows["model.layers.*.mlp.up_proj.weight"].split()[1:3] == ["huffman", "2"]
-    assert "dense" in rows["lm_head.weight"] and "trained" in rows["lm_head.weight"]
+    assert "dense" in rows["lm_head.weight"] and "made trainable" in rows["lm_head.weight"]
     assert f"{model.get_memory_footprint(return_buffers=False):,}" in rows["all"]
     assert "my_probe" in rows["Last"]
     logits(model)
@@ -278,6 +279,7 @@ def test_explain(original):
 
 
 @pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.slow
 def test_it_compiles_with_inductor(original):
     ours = unweight.compress_model(copy.deepcopy(original))
     with torch.no_grad():

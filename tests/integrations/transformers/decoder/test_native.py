@@ -155,6 +155,7 @@ def test_a_final_norm_that_is_trained_gets_its_gradient():
 
 
 @pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.slow
 def test_a_compiled_step_continues_the_engines_cache():
     ours, dense = pair()
     cache = prefill(ours, IDS[:, :-1])

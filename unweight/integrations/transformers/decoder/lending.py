@@ -62,6 +62,8 @@ class Loan(ABC):
 def cache_argument(model: Any) -> str:
     """The name by which `model` takes its cache."""
     new, old = CACHE_NAMES
+    if hasattr(model, "get_base_model"):  # PEFT's wrapper passes either on.
+        model = model.get_base_model()
     return new if new in inspect.signature(model.forward).parameters else old
 
 
