@@ -171,9 +171,9 @@ ENGINE_PARTS = {
     name: partial(_beside_engines, work)
     for name, work in {
         "decode": Work("Decode", DENSE_MODEL, has_huffman=True),
-        "large": Work("Decode, 1.7B", LARGE_MODEL, steps=8, has_huffman=True),
-        "four": Work("Decode, 4 sequences", DENSE_MODEL, sequences=4, steps=16),
-        "sixteen": Work("Decode, 16 sequences", DENSE_MODEL, sequences=16, steps=16, rounds=3),
+        "large": Work("Decode, 1.7B", LARGE_MODEL, steps=8, rounds=3, has_huffman=True),
+        "four": Work("Decode, 4 sequences", DENSE_MODEL, sequences=4, steps=16, rounds=3),
+        "sixteen": Work("Decode, 16 sequences", DENSE_MODEL, sequences=16, steps=8, rounds=3),
         "prefill": Work("Prefill of 512", DENSE_MODEL, PREFILL_TOKENS, steps=0, rounds=3),
         "moe": Work("Decode, granite MoE", MOE_MODEL, steps=16, peers=("llama.cpp",)),
         "long": Work("Decode at 4,096", DENSE_MODEL, LONG_TOKENS, steps=16, peers=("llama.cpp",)),

@@ -1,7 +1,7 @@
 """Runs Unweight beside its peers, and prints the table as Markdown.
 
 Run it through benchmarks/compare, which installs the peers and passes llama.cpp's source as
-LLAMA_CPP. With no PARTS, all of them run.
+LLAMA_CPP. With no PARTS, those of the table in docs/benchmarks.md run.
 """
 
 import re
@@ -30,6 +30,7 @@ PARTS: dict[str, Callable[[peer_models.Setup], Iterator[Row | str]]] = {
     "files": lambda setup: peer_codecs.speeds(setup.scratch),
     "sizes": lambda setup: peer_codecs.sizes(setup.scratch),
 }
+USUAL_PARTS = "decode", "large", "four", "sixteen", "prefill", "first-token", "files"
 PACKAGES = "torch", "transformers", "lmzip", "openzl", "zipnn"
 ISAS = _native.available_isas()[:-1] or ["portable"]
 
@@ -83,7 +84,7 @@ def main(llama_cpp: Path, parts: tuple[str, ...], isas: tuple[str, ...], write: 
     results = []
     with tempfile.TemporaryDirectory() as scratch:
         setup = peer_models.Setup(llama_cpp, Path(scratch), list(isas))
-        for part in parts or PARTS:
+        for part in parts or USUAL_PARTS:
             for result in PARTS[part](setup):
                 results.append(result)
                 click.echo(result, err=True)
