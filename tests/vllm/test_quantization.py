@@ -89,9 +89,12 @@ def test_experts_that_no_grouped_kernel_takes_go_to_vllms(moe, moe_scores, monke
     assert calls
 
 
-def test_a_model_that_transformers_implements(llama, llama_scores):
-    with engine(llama, model_impl="transformers", **PACKED) as llm:
-        assert_agree(scores(llm), llama_scores)
+def test_a_model_that_transformers_implements(tmp_path):
+    # vLLM changes transformers' class for good, so this is a family that no other test builds.
+    model = tiny_model(tmp_path / "model", "qwen2")
+    expected = stock_scores(model)
+    with engine(model, model_impl="transformers", **PACKED) as llm:
+        assert_agree(scores(llm), expected)
         assert any("down_proj" in name for name in packed_names(llm))
 
 
