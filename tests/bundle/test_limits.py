@@ -85,6 +85,7 @@ def write_bomb(folder, dtype, shape, copies):
     )
 
 
+@pytest.mark.slow
 def test_a_small_bundle_of_half_a_petabyte(cli, tmp_path, monkeypatch):
     def decode_only_the_header(piece, *args, decode=Piece.decode):
         """Should a refusal fail, this keeps the zeros from filling the disk or the memory."""

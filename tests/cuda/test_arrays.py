@@ -31,6 +31,7 @@ def array(executor, trusted_kernels):
     return upload
 
 
+@pytest.mark.slow
 def test_any_cuda_array_on_its_own_stream(array, executor):
     out = array(np.zeros((2, 3, 130), np.uint16), typestr="|V2")
     assert unweight.DeviceMatrix(WEIGHTS).multiply(array(X), out, array(BIAS)) is out

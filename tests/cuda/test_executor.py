@@ -168,6 +168,7 @@ def test_no_fault_is_found_when_none_is_planted(executor, monkeypatch, variant):
 
 
 @pytest.mark.parametrize("fault", FAULTS | OVERLAP_FAULTS)
+@pytest.mark.slow
 def test_planted_faults_are_caught(executor, monkeypatch, fault):
     edits, message = (FAULTS | OVERLAP_FAULTS)[fault]
     sources = nvrtc.read_sources()

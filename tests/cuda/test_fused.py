@@ -29,6 +29,7 @@ def run_experts(dense, chosen, device, resident="palette"):
 
 
 @pytest.mark.parametrize("routing", ROUTINGS)
+@pytest.mark.slow
 def test_grouped(backend, target, torch_device, routing):
     run_experts(dense_experts(6, 136, 72), ROUTINGS[routing], torch_device)
     if target.stand_in:
@@ -49,6 +50,7 @@ def test_grouped(backend, target, torch_device, routing):
     ],
     indirect=["backend"],
 )
+@pytest.mark.slow
 def test_the_tile_follows_the_tokens_for_each_expert(backend, torch_device, tokens, variant):
     """The first expert has more routes than fit one group."""
     chosen = torch.stack([torch.zeros(tokens), 1 + torch.arange(tokens) % 5], 1).long()
@@ -70,6 +72,7 @@ def test_one_token_reads_little_more_than_its_experts(backend, target, torch_dev
     assert launched == {"triton_grouped_gated_t16", "triton_grouped_t16"}
 
 
+@pytest.mark.slow
 def test_hard_experts_in_several_chunks(backend, torch_device, monkeypatch):
     monkeypatch.setattr(backends.cuda, "CHUNK_ROUTES", 4)
     run_experts(dense_experts(6, 64, 16), ROUTINGS["some empty"], torch_device, "huffman")

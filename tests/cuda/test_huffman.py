@@ -28,6 +28,7 @@ MATRICES = {
 
 
 @pytest.mark.parametrize("bits", MATRICES.values(), ids=MATRICES)
+@pytest.mark.slow
 def test_dense_output(target, bits):
     trial, indices = (
         Trial(target.launcher("triton"), bits, "palette"),

@@ -69,6 +69,7 @@ def test_rare_exponents_at_tile_edges_and_several_token_tiles(target, variant):
 
 
 @MATMULS
+@pytest.mark.slow
 def test_identity_returns_finite_weights_exactly(target, variant):
     """All of them where tiles are wide, and a spread elsewhere. A sum turns -0 into 0."""
     finite = EVERY_BF16[(EVERY_BF16 >> 7 & 255 != 255) & (EVERY_BF16 != 0x8000)]
@@ -80,6 +81,7 @@ def test_identity_returns_finite_weights_exactly(target, variant):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_warp_schedules_give_the_same_bits(executor, seed):
     """Block 1 ends one tile and begins the next, and every ring wraps."""
     bits, x = with_rare_edges(256, 64 * 11), gaussian(5, 64 * 11)
@@ -101,6 +103,7 @@ def test_overlapping_ends_well_after_any_number_of_steps(target, steps):
 
 @BACKENDS
 @pytest.mark.parametrize(("rows", "columns", "tokens"), [(1, 1, 1), (3, 70, 2), (520, 129, 17)])
+@pytest.mark.slow
 def test_default_choice_on_ragged_shapes(target, backend, rows, columns, tokens):
     trial = Trial(target.launcher(backend), with_outliers(rows, columns))
     trial.check_product(gaussian(tokens, columns), gaussian(rows))
@@ -138,6 +141,7 @@ def test_a_nan_stays_in_its_row(target, backend):
 
 
 @pytest.mark.parametrize("variant", HOPPER_MATMULS, ids=lambda v: v.name)
+@pytest.mark.slow
 def test_the_control_multiplies_uncompressed_tiles(target, variant):
     bits, control = gaussian(130, 130), variant._replace(tile="dense")
     trial = Trial(target.launcher("hopper"), bits)

@@ -56,6 +56,7 @@ def main_loop(lines):
 
 
 @pytest.mark.parametrize("variant", ALL_HOPPER_MATMULS, ids=lambda v: v.name)
+@pytest.mark.slow
 def test_main_loop(variant, tmp_path):
     loop = main_loop(disassemble(variant, tmp_path))
     stages = 2 if variant.overlaps else variant.matrices
@@ -93,6 +94,7 @@ def test_ptxas_leaves_the_weights_of_a_wgmma_in_flight_alone(variant, tmp_path):
 @pytest.mark.parametrize(
     "variant", [v for v in ALL_HOPPER_MATMULS if v.tile == "palette"], ids=lambda v: v.name
 )
+@pytest.mark.slow
 def test_the_producer_starts_its_fixed_copies_before_it_uses_side_starts(variant, tmp_path):
     """A load stalls only its first use. A tile takes three copies, and then the side entries'."""
     texts = [text for text, _ in disassemble(variant, tmp_path)]
@@ -139,6 +141,7 @@ def assert_no_local_memory(variant, arch, tmp_path):
 
 
 @pytest.mark.parametrize("variant", EVERY_VARIANT, ids=lambda v: v.name)
+@pytest.mark.slow
 def test_no_local_memory(variant, tmp_path):
     assert_no_local_memory(variant, "sm_90a", tmp_path)
 
@@ -191,6 +194,7 @@ def test_a_serialised_wgmma_fails_the_build():
         nvrtc.build(HOPPER_MATMULS[-1], sources)
 
 
+@pytest.mark.slow
 def test_compile_fills_a_cache_that_needs_no_compiler(cli, tmp_path, monkeypatch):
     kernels = cli.json("compile", "--arch", "sm_90a", "-o", "out")["kernels"]
     variants = EVERY_VARIANT

@@ -213,6 +213,7 @@ def test_a_wait_that_never_ends_traps_and_names_its_variant(
     ("name", "variant"),
     [pytest.param(b, v, id=f"{b}-{v.name}") for b in VARIANTS for v in VARIANTS[b]],
 )
+@pytest.mark.slow
 def test_every_check_notices_a_kernel_that_does_nothing(executor, monkeypatch, name, variant):
     launch, idle = executor.stand_in.cuLaunchKernelEx, compiler.binary(variant, "sm_90a").ptx
 

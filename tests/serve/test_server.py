@@ -98,6 +98,7 @@ def command(folder):
     assert server.returncode == 0
 
 
+@pytest.mark.slow
 def test_the_command_streams_to_the_official_client(command):
     client = client_for(command[1])
     assert [model.id for model in client.models.list()] == ["smol"]

@@ -58,6 +58,7 @@ def test_a_planted_cost_ends_up_in_the_plan_and_the_layers(bundle):
     assert kernels == ["panels", "auto", "auto", "torch", "torch", "auto"]
 
 
+@pytest.mark.slow
 def test_tune_then_run_the_plan(cli, bundle, caplog):
     result = cli("tune", bundle, "--batch-sizes", "1,5", "-o", "plans/p.toml")
     assert re.search(r"Before +After", result.stdout) and "gate_proj" in result.stderr
@@ -68,6 +69,7 @@ def test_tune_then_run_the_plan(cli, bundle, caplog):
     assert not caplog.messages
 
 
+@pytest.mark.slow
 def test_a_budget_between_the_two_sizes_is_kept(cli, bundle):
     large, small = (held_bytes(unweight.from_pretrained(bundle, r)) for r in ("palette", "huffman"))
     budget = large - 1

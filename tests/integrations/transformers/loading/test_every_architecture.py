@@ -51,6 +51,7 @@ def errors(actual, expected):
 
 @pytest.mark.filterwarnings("ignore")
 @torch.no_grad()
+@pytest.mark.slow
 def test_against_dense(kind, record_property, caplog):
     try:
         dense = tiny_model(kind)
