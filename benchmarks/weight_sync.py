@@ -66,7 +66,7 @@ class XorZstd:
 
     def send(self, weights: Weights) -> Path:
         def encode(new: Bytes, old: Bytes) -> bytes:
-            patch = zstandard.compress(np.bitwise_xor(new, old, out=old).data, 1)
+            patch: bytes = zstandard.compress(np.bitwise_xor(new, old, out=old).data, 1)
             old[:] = new
             return patch
 
