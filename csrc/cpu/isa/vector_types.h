@@ -15,14 +15,18 @@ struct WordPair {
   Words first, second;
 };
 
+// With memcpy instead, GCC passes an array of sums through the stack on its way to the registers.
+template <class Vector>
+struct __attribute__((packed, may_alias)) Unaligned {
+  Vector vector;
+};
+
 template <class Vector>
 UNWEIGHT_INLINE Vector load(const void* from) {
-  Vector vector;
-  __builtin_memcpy(&vector, from, sizeof vector);
-  return vector;
+  return static_cast<const Unaligned<Vector>*>(from)->vector;
 }
 
 template <class Vector>
 UNWEIGHT_INLINE void store(void* to, Vector vector) {
-  __builtin_memcpy(to, &vector, sizeof vector);
+  static_cast<Unaligned<Vector>*>(to)->vector = vector;
 }

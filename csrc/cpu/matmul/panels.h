@@ -67,13 +67,16 @@ inline bool gather_tile(const Pass& pass, size_t tile) {
   return fits;
 }
 
+// A row's next runs are fetched twice, as many tokens push them out of L1 before their turn.
 inline void rebuild_panel(Cursor* cursors, size_t rows, size_t runs, float* panel) {
+  constexpr size_t kRowsAhead = 6;
   for (size_t row = 0; row < rows; ++row) {
     Cursor cursor = cursors[row];
     const Bytes lookup = load_lookup(cursor.chunk());
     float* out = panel + row * kPanelStride;
     for (size_t i = 0; i < runs; ++i) {
       prefetch_run(cursor.run(), kPanelRuns * kRunBytes);
+      if (row + kRowsAhead < rows) prefetch_run(cursors[row + kRowsAhead].run(), i * kRunBytes);
       const Run run = next_run(cursor, lookup);
       UNWEIGHT_UNROLL
       for (size_t v = 0; v < kRunOperands; ++v, out += kVectorFloats) {

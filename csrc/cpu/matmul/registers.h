@@ -43,20 +43,26 @@ inline bool gather(const Pass& pass) {
   return fits;
 }
 
-// Multiplies one row from each cursor. They share each load of the activations. A row's sum is made
-// in one order, whichever cursor reads it and however many go side by side.
+// Multiplies one row from each cursor. They share each load of the activations, if those fit the
+// registers. A row's sum is made in one order, whichever cursor reads it and however many there
+// are.
 template <size_t kTokens, size_t kStreams, class AnyCursor, class Prefetch>
 UNWEIGHT_INLINE void multiply_rows(const float* x, const float* x_end,
                                    AnyCursor (&cursors)[kStreams], Bytes lookup,
                                    Prefetch&& prefetch_for, Sums out, size_t rows_apart) {
   // The fewest tokens have too few sums to hide the latency of a multiply-add.
   constexpr size_t kSums = kTokens <= kLaneColumns ? 2 : 1;
+  constexpr size_t kWeightRegisters = 4;
+  constexpr bool kHoldsActivations =
+      kTokens * (kStreams * kSums + kRunOperands) + kWeightRegisters <= kVectorRegisters;
   Floats sums[kStreams][kTokens][kSums] = {};
   for (; x < x_end; x += kTokens * kRunLanes) {
     UNWEIGHT_UNROLL
     for (size_t s = 0; s < kStreams; ++s) {
       prefetch_for(cursors[s].run());
       const Run run = next_run(cursors[s], lookup);
+      // Loads the activations again, as the compiler would share them by way of the stack.
+      if constexpr (!kHoldsActivations) asm("" : "+r"(x));
       UNWEIGHT_UNROLL
       for (size_t v = 0; v < kRunOperands; ++v) {
         const Floats weights = run_operand(run, v);
