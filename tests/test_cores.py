@@ -4,6 +4,7 @@ import os
 import pytest
 
 from unweight import cores
+from unweight.codec.workers import thread_count
 
 from samples import write_folder
 
@@ -32,4 +33,4 @@ def test_the_quota_of_either_version_of_control_groups(tmp_path, groups, files, 
 def test_the_lesser_of_the_mask_and_the_quota(monkeypatch, quota, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 2, 4, 6}, raising=False)
     monkeypatch.setattr(cores, "_cpu_quota", lambda root: quota)
-    assert cores.usable_cores() == expected
+    assert cores.usable_cores() == thread_count(None) == expected

@@ -1,13 +1,14 @@
 """Spreads chunks over threads. The native codec, hashing and file reads all release the GIL."""
 
 import itertools
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
+
+from unweight.cores import usable_cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -18,8 +19,7 @@ MAX_DEFAULT_THREADS = 16
 
 def thread_count(threads: int | None) -> int:
     if threads is None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return min(cores or 1, MAX_DEFAULT_THREADS)
+        return min(usable_cores(), MAX_DEFAULT_THREADS)
     if threads < 1:
         raise ValueError(f"threads must be at least 1, not {threads}")
     return threads
