@@ -26,6 +26,7 @@ class _EngineLoan(lending.Loan):
     def length(self) -> int:
         return self.cache.end
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def tensors(self, layer: Any) -> tuple[Tensor, Tensor]:
         return kv_cache.to_tensors(self.cache)
 
