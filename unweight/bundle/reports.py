@@ -141,7 +141,7 @@ def describe_model(model: Checkpoint, progress: Progress = silent) -> Report:
     dtypes: Counter[str] = Counter()
     # For each purpose, each distinct blob, and whether a safetensors file has it.
     blobs: dict[str, dict[tuple[Chunk, ...], bool]] = {purpose: {} for purpose in PURPOSES}
-    loose = set(loose_names(model))
+    loose = loose_names(model)
     encoded = [file for file in model.files if file.name not in loose]
     advance = progress("Reading", sum(file.size for file in encoded))
     for file in sorted(encoded, key=lambda file: file.header is not None):

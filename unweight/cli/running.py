@@ -20,13 +20,6 @@ def parse_counts(context: click.Context, option: click.Parameter, text: str) -> 
     return [int(number) for number in re.split("[,x]", text)]
 
 
-def check_size(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
-    try:
-        return None if text is None else parse_size(text)
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from None
-
-
 @contextlib.contextmanager
 def blaming(folder: Path, failure: str) -> Iterator[None]:
     """Turn whatever a model's files make a library raise into one line that names the model."""
@@ -57,8 +50,8 @@ device_option = click.option(
 @click.option("-o", "--output", type=PATH, default="plan.toml", show_default=True, metavar="FILE")
 @click.option(
     "--memory-budget",
+    type=parse_size,
     metavar="SIZE",
-    callback=check_size,
     help="The most for weights and their scratch, as in 14GB. The cache and activations are extra.",
 )
 @device_option

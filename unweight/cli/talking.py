@@ -14,6 +14,7 @@ from unweight.cli import show
 from unweight.cli.bundles import PATH, moved_base_option, revision_option
 from unweight.cli.console import Report, one_line_errors, plain, reporting, wants_json
 from unweight.cli.running import blaming, device_option
+from unweight.codec.forms import RESIDENT_FORMS
 from unweight.cores import usable_cores
 from unweight.errors import UnweightError
 from unweight.system import END_OF_INPUT_KEYS
@@ -53,10 +54,10 @@ _loading_options = _together(
     click.option("--exact", is_flag=True, help="Match the original's logits bit for bit. Slower."),
     click.option(
         "--resident",
-        type=click.Choice(["palette", "huffman"]),
+        type=click.Choice(list(RESIDENT_FORMS)),
         default="palette",
         show_default=True,
-        help="huffman takes a tenth less memory, and is slower.",
+        help="huffman takes a tenth less memory, and is a little slower.",
     ),
     device_option,
     click.option("--plan", type=PATH, metavar="FILE", help="A plan from `unweight tune`."),

@@ -80,9 +80,8 @@ class Store:
                 return self.values
             if reason:
                 self._refuse_if_shared()
-            with (
-                internals.without_modes()
-            ):  # A tracer's mode would leave it a tensor with no values.
+            # A tracer's mode would leave it a tensor with no values.
+            with internals.without_modes():
                 dense = self.values = self.hold()
             self.report(reason)
         return dense
