@@ -1,12 +1,11 @@
 // How a Huffman-resident matrix lies in the CPU's memory. It is private, and never stored.
 //
 // Ranked by frequency, a palette's entries have shares of about 1/2, 1/4, 1/6 and 1/25, so a unary
-// code is nearly their Huffman code. Its bits lie in planes, which are decoded 64 weights at a
-// time:
+// code is nearly their Huffman code. Its bits lie in planes, decoded 64 weights at a time:
 //
-//   plane 0     for every weight, whether its rank is above 0
-//   plane k     for each weight that is set in plane k - 1, whether its rank is above k, up to k =
-//   3 planes 4, 5 for each weight that is set in plane 3, the two bits of its rank - 4
+//   plane 0          for every weight, whether its rank is above 0
+//   plane k, 1 to 3  for each weight that is set in plane k - 1, whether its rank is above k
+//   planes 4 and 5   for each weight that is set in plane 3, the two bits of its rank - 4
 //
 // A run keeps its low bytes, its signs and plane 0. The other planes are streams of bits, which
 // start anew with each panel of a few rows. The payload is a Header, a PanelHeader for each panel,

@@ -44,8 +44,7 @@ inline bool gather(const Pass& pass) {
 }
 
 // Multiplies one row from each cursor. They share each load of the activations, if those fit the
-// registers. A row's sum is made in one order, whichever cursor reads it and however many there
-// are.
+// registers. A row's sum is made in one order, whichever and however many cursors read.
 template <size_t kTokens, size_t kStreams, class AnyCursor, class Prefetch>
 UNWEIGHT_INLINE void multiply_rows(const float* x, const float* x_end,
                                    AnyCursor (&cursors)[kStreams], Bytes lookup,
