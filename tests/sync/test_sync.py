@@ -1,6 +1,8 @@
 """A sender and a receiver, on one folder."""
 
 import gc
+import itertools
+import operator
 import shutil
 import tracemalloc
 
@@ -13,6 +15,7 @@ import unweight
 from unweight import UnweightError, WeightReceiver, WeightSender
 from unweight.bundle.files import InputFile
 from unweight.bundle.manifest import open_manifest
+from unweight.sync import replica
 from unweight.sync import sender as sending
 from unweight.sync.steps import Step
 from unweight.torch.loading.tensors import DTYPES
@@ -143,8 +146,10 @@ def test_tied_tensors_are_held_once_and_may_part(sender):
     path = sender.send(tensors)
     assert size(path) < alone + 200
     for _ in range(2):
-        found = receiver.receive(path)
-        assert found["head"].data_ptr() == found["embed"].data_ptr()
+        receiver.receive(path)
+        assert (
+            receiver._replica.view("head").data_ptr() == receiver._replica.view("embed").data_ptr()
+        )
         path = sender.send(train(tensors))
     copies = sender._last.copies
     assert copies["head"].chunks[0].data is copies["embed"].chunks[0].data
@@ -276,9 +281,9 @@ def test_a_bad_step_changes_nothing(sender, tmp_path, damage, bad):
     held, path = receiver.receive(steps[0][0]), steps[bad][0]
     shutil.copytree(path, tmp_path / "good")
     DAMAGE[damage](path)
-    if damage != "forged":  # Only that one is found too late, and undone from the folder.
-        shutil.rmtree(steps[0][0])
-    assert str(path) in refusal(receiver.receive, steps[2][0])
+    shutil.rmtree(steps[0][0])
+    culprit = steps[2][0] if damage == "forged" else path  # Only decoding shows that fault.
+    assert str(culprit) in refusal(receiver.receive, steps[2][0])
     assert bits(held) == steps[0][1]
     shutil.rmtree(path, ignore_errors=True)
     (tmp_path / "good").rename(path)
@@ -308,13 +313,61 @@ def test_a_step_that_follows_itself(sender):
     assert "its own base" in refusal(WeightReceiver().receive, path)
 
 
-def test_a_write_to_a_returned_tensor_is_noticed_and_mended(sender):
+def test_what_is_returned_keeps_its_values(sender):
+    """Random runs, in which tensors become equal and part, and results are held, cut or written."""
+    rng, receiver, held = np.random.default_rng(0), WeightReceiver(), []
+    tensors, last = {name: torch.ones(256, dtype=torch.bfloat16) for name in "abcd"}, {}
+    for step in range(60):
+        first, second = rng.choice(list(tensors), 2)
+        if rng.random() < 0.4:
+            tensors[first] = tensors[second].clone()
+        else:
+            tensors[first][step] += 1
+        path = sender.send(tensors, whole=rng.random() < 0.2)
+        if rng.random() < 0.2:
+            continue
+        changed = receiver.receive(path)
+        now = bits(tensors)
+        assert bits(changed) == {name: one for name, one in now.items() if one != last.get(name)}
+        if changed and rng.random() < 0.3:
+            changed.popitem()[1].neg_()
+            assert all(one == now[name] for name, one in bits(changed).items())
+        assert all(np.array_equal(array, copy) for array, copy in held)
+        arrays = [tensor[3:].view(torch.int16).numpy() for tensor in changed.values()]
+        held = [pair for pair in held if rng.random() < 0.7] + [(a, a.copy()) for a in arrays[1:]]
+        last = now
+        del changed, arrays
+
+
+def test_a_write_to_a_returned_tensor_needs_the_steps_since_a_whole_one(sender):
     tensors, receiver = weights(), WeightReceiver()
-    receiver.receive(sender.send(tensors))["embed"][-1] += 1
-    tensors["embed"][0] += 1
-    path = sender.send(tensors)
-    refusal(receiver.receive, path)
-    assert bits(receiver.receive(path)) == bits({"embed": tensors["embed"]})
+    receiver.receive(first := sender.send(tensors))["embed"][-1] += 1
+    receiver.receive(sender.send(train(tensors)))["embed"][-1] += 1
+    shutil.rmtree(first)
+    assert "has been written to" in refusal(receiver.receive, sender.send(train(tensors, seed=1)))
+    assert bits(tensors | receiver.receive(sender.send(tensors, whole=True))) == bits(tensors)
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+@pytest.mark.parametrize("where", ["_decode", "Replica._as_tensor"])
+def test_an_interrupted_call_changes_nothing(sender, monkeypatch, where, is_held):
+    steps, receiver = run(sender, 2), WeightReceiver()
+    held = receiver.receive(steps[0][0]) if is_held else len(receiver.receive(steps[0][0]))
+    work, calls = operator.attrgetter(where)(replica), itertools.count()
+
+    def interrupted(*arguments):
+        if next(calls) == 2:
+            raise KeyboardInterrupt
+        return work(*arguments)
+
+    monkeypatch.setattr(f"unweight.sync.replica.{where}", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        receiver.receive(steps[1][0])
+    if is_held:
+        assert bits(held) == steps[0][1]
+        shutil.rmtree(steps[0][0])
+    del steps[1][1]["norm"]
+    assert bits(receiver.receive(steps[1][0])) == steps[1][1]
 
 
 def test_a_restarted_sender_goes_on(sender):

@@ -17,10 +17,12 @@ class WeightReceiver:
     def receive(self, path: str | os.PathLike[str]) -> dict[str, Tensor]:
         """Go to the step at `path`, through any that were missed, and return what has changed.
 
-        The tensors are the receiver's own. Do not write to them, or use them after the next call.
+        The tensors keep their values for as long as they are held. The memory of those that were
+        dropped is used again.
         """
         replica = self._replica
         replica.advance(path)
-        before, self._returned = self._returned, replica.versions
-        changed = (name for name, now in replica.versions.items() if now != before.get(name))
-        return {name: replica.tensor(name) for name in changed}
+        names = (name for name, now in replica.versions.items() if now != self._returned.get(name))
+        changed = {name: replica.lend(name) for name in names}
+        self._returned = replica.versions
+        return changed

@@ -73,7 +73,7 @@ class StepTransfer(WeightTransferEngine):
         with _on_every_rank():
             replica.advance(update_info.path)
             # In order of name, as at start-up: a model's loader expects a layer's tensors together.
-            tensors = {name: replica.tensor(name) for name in sorted(replica.versions)}
+            tensors = {name: replica.view(name) for name in sorted(replica.versions)}
             slots = rehearse(self.model, tensors.items(), update_info.path)
         applied, self._applied = self._applied, {}  # If it fails now, the next loads everything.
         changed = {name for name, now in replica.versions.items() if now != applied.get(name)}
