@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from unweight.bundle import hub
+from unweight.checkpoint import hub
 
 from peer_models import DENSE_MODEL, MOE_MODEL, PREFILL_TOKENS, SHORT_TOKENS, bundle_of
 from race import THREADS, race

@@ -17,7 +17,7 @@ from pathlib import Path
 import click
 import numpy as np
 
-from unweight.bundle import hub
+from unweight.checkpoint import hub
 
 MODELS = ("ibm-granite/granite-3.1-1b-a400m-instruct",)
 COLUMNS = 1 << 14

@@ -16,11 +16,11 @@ import torch
 import transformers
 
 from unweight import _native
-from unweight.bundle import hub
-from unweight.bundle.checkpoint import open_checkpoint
-from unweight.bundle.compress import compress
-from unweight.bundle.decompress import decompress
+from unweight.archive.compress import compress
+from unweight.archive.decompress import decompress
 from unweight.bundle.presets import PURPOSES, Preset
+from unweight.checkpoint import hub
+from unweight.checkpoint.folder import open_model
 from unweight.codec.forms import RESIDENT_FORMS
 from unweight.integrations.models import from_pretrained
 from unweight.torch.backends.cpu import processor_name
@@ -37,7 +37,7 @@ ROUNDS = 5
 def measure_bundle(
     source: hub.Location, bundle: Path, purpose: str, threads: int
 ) -> dict[str, str]:
-    checkpoint, restored = open_checkpoint(source), bundle.with_suffix(".restored")
+    checkpoint, restored = open_model(source), bundle.with_suffix(".restored")
     start = time.perf_counter()
     opened = compress(checkpoint, bundle, Preset(purpose, threads=threads))
     middle = time.perf_counter()

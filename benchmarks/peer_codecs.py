@@ -11,7 +11,7 @@ import click
 import numpy as np
 
 import unweight
-from unweight.bundle import hub
+from unweight.checkpoint import hub
 
 import codec_tools as tools
 from codec_tools import Tool

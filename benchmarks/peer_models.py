@@ -13,7 +13,7 @@ from typing import NamedTuple
 import click
 
 from unweight import _native
-from unweight.bundle import hub
+from unweight.checkpoint import hub
 
 import families
 from race import THREADS, Row, memory_ceiling, race

@@ -18,7 +18,7 @@ import click
 import torch
 
 from unweight import _native
-from unweight.bundle import hub, repo_files
+from unweight.checkpoint import hub, repo_files
 from unweight.integrations.transformers.text.generation import TextModel
 from unweight.integrations.transformers.text.load import load_text_model
 from unweight.torch.engine.model import NativeModel

@@ -14,10 +14,10 @@ from typing import Any
 import click
 import torch
 
-from unweight.bundle import hub
-from unweight.bundle.checkpoint import open_checkpoint
-from unweight.bundle.compress import compress
+from unweight.archive.compress import compress
 from unweight.bundle.presets import Preset
+from unweight.checkpoint import hub
+from unweight.checkpoint.folder import open_model
 from unweight.codec.forms import RESIDENT_FORMS
 from unweight.integrations.models import from_pretrained
 from unweight.plans import Choice, read_plan
@@ -63,7 +63,7 @@ def main(model: str, threads: int) -> None:
     torch.set_num_threads(threads)
     with tempfile.TemporaryDirectory() as folder:
         bundle = Path(folder, "bundle")
-        compress(open_checkpoint(hub.locate(model)), bundle, Preset("inference"))
+        compress(open_model(hub.locate(model)), bundle, Preset("inference"))
         measure(bundle, Path(folder, "plan.toml"))
 
 

@@ -11,10 +11,10 @@ from huggingface_hub import constants
 from huggingface_hub.utils import disable_progress_bars
 
 from unweight import UnweightError, _native
-from unweight.bundle import hub
-from unweight.bundle.files import InputFile
-from unweight.bundle.header import read_header
+from unweight.checkpoint import hub
+from unweight.checkpoint.header import read_header
 from unweight.cli import main
+from unweight.files.local import InputFile
 
 from mock_hub import MockHub
 from samples import REAL_MODEL, model_files, write_folder

@@ -13,14 +13,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import unweight
-from unweight.bundle import hub
-from unweight.bundle.checkpoint import open_checkpoint
-from unweight.bundle.compress import compress
-from unweight.bundle.decompress import decompress
-from unweight.bundle.header import parse_header
+from unweight.archive.compress import compress
+from unweight.archive.decompress import decompress
+from unweight.archive.verify import check_digests
 from unweight.bundle.presets import PURPOSES, Preset
 from unweight.bundle.reader import Bundle, open_base
-from unweight.bundle.verify import check_digests
+from unweight.checkpoint import hub
+from unweight.checkpoint.folder import open_model
+from unweight.checkpoint.header import parse_header
 from unweight.codec import ans, huffman, palette, reference
 from unweight.codec.forms import RESIDENT_FORMS
 from unweight.codec.layout import Layout
@@ -110,7 +110,7 @@ def test_bundles(tensors, pad, trailing, purpose, data):
     files = {"w.safetensors": safetensors_bytes(tensors, pad) + trailing, "config.json": b"{}"}
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
-        model = open_checkpoint(hub.locate(write_folder(root / "m", files)))
+        model = open_model(hub.locate(write_folder(root / "m", files)))
         base = None
         if purpose == "delta":
             kept = data.draw(st.permutations(list(tensors.items())))[data.draw(st.integers(0, 1)) :]

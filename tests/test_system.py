@@ -14,9 +14,9 @@ import psutil
 import pytest
 
 from unweight import system
-from unweight.bundle import output
-from unweight.bundle.files import InputFile, fingerprint
 from unweight.errors import UnweightError
+from unweight.files import output
+from unweight.files.local import InputFile, fingerprint
 
 from chat_models import save_chat_model
 from samples import (
@@ -69,7 +69,7 @@ def test_the_size_of_the_memory():
 WRITER = """
 import sys
 from pathlib import Path
-from unweight.bundle.output import staged_folder
+from unweight.files.output import staged_folder
 
 with staged_folder(Path("out"), [], [], False) as folder:
     (folder / "half").touch()

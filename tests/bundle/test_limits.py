@@ -12,12 +12,14 @@ import numpy as np
 import pytest
 
 import unweight
-from unweight.bundle import checkpoint, header, limits
+from unweight.bundle.chunks import StoredChunk
 from unweight.bundle.containers import container_header
 from unweight.bundle.manifest import Blob, Manifest, StoredFile
-from unweight.bundle.pieces import Piece
+from unweight.checkpoint import folder as checkpoint
+from unweight.checkpoint import header
 from unweight.codec.chunks import encode_chunk
 from unweight.codec.layout import Layout
+from unweight.files import limits
 
 from samples import gaussian, safetensors_bytes, write_folder
 
@@ -87,12 +89,12 @@ def write_bomb(folder, dtype, shape, copies):
 
 @pytest.mark.slow
 def test_a_small_bundle_of_half_a_petabyte(cli, tmp_path, monkeypatch):
-    def decode_only_the_header(piece, *args, decode=Piece.decode):
+    def decode_only_the_header(piece, *args, decode=StoredChunk.decode):
         """Should a refusal fail, this keeps the zeros from filling the disk or the memory."""
         assert piece.chunk.source_bytes < 8 << 20
         return decode(piece, *args)
 
-    monkeypatch.setattr(Piece, "decode", decode_only_the_header)
+    monkeypatch.setattr(StoredChunk, "decode", decode_only_the_header)
     # Some containers report exabytes free.
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**13, free=10**12))
     write_bomb(tmp_path / "bomb", "U8", [8 << 30], 1 << 16)

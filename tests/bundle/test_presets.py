@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from unweight.bundle.presets import Preset, read_preset
-from unweight.bundle.roles import tensor_role
+from unweight.files.names import tensor_role
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch._dynamo.backends.common import aot_autograd
 
 import unweight
-from unweight.bundle import hub
+from unweight.checkpoint import hub
 from unweight.cuda import selection
 from unweight.errors import UnweightError
 from unweight.integrations.transformers.decoder import graphs

@@ -11,10 +11,12 @@ from pathlib import Path
 import atheris
 import numpy as np
 
-from unweight.bundle import header, limits, manifest, tensor_files
+from unweight.bundle import manifest
+from unweight.checkpoint import header, tensor_files
 from unweight.codec.chunks import checksum
 from unweight.codec.floats import find_runs
 from unweight.errors import UnweightError
+from unweight.files import limits
 
 
 class InMemory:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from unweight.bundle import hub
-from unweight.bundle.checkpoint import open_checkpoint
-from unweight.bundle.compress import compress
+from unweight.archive.compress import compress
 from unweight.bundle.presets import Preset
 from unweight.bundle.reader import open_base
+from unweight.checkpoint import hub
+from unweight.checkpoint.folder import open_model
 from unweight.codec import ans, huffman, palette
 from unweight.codec.layout import Layout
 
@@ -35,7 +35,7 @@ def chunks():
 
 def texts():
     with tempfile.TemporaryDirectory() as folder:
-        model = open_checkpoint(hub.locate(write_folder(Path(folder, "model"), model_files())))
+        model = open_model(hub.locate(write_folder(Path(folder, "model"), model_files())))
         yield b"{" + compress(model, Path(folder, "bundle"), Preset()).manifest.to_bytes()[31:]
         base = open_base(hub.locate(write_folder(Path(folder, "base"), model_files())))
         delta = compress(model, Path(folder, "delta"), Preset("archive"), base=base)

@@ -17,10 +17,10 @@ from chat_server import CHAT, KEY, ask, error_of, fetch, send, serving, wait_unt
 from openai.types import Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from unweight.bundle import hub
-from unweight.bundle.checkpoint import open_checkpoint
-from unweight.bundle.compress import compress
+from unweight.archive.compress import compress
 from unweight.bundle.presets import Preset
+from unweight.checkpoint import hub
+from unweight.checkpoint.folder import open_model
 from unweight.integrations.transformers.text import conversation
 from unweight.integrations.transformers.text.load import load_text_model
 from unweight.serve import admission
@@ -36,7 +36,7 @@ BRIEF = FRANCE | {"max_tokens": 1}
 @pytest.fixture(scope="module")
 def folder(real_model, tmp_path_factory):
     path = tmp_path_factory.mktemp("served") / "smol"
-    return compress(open_checkpoint(hub.locate(real_model)), path, Preset("inference")).folder
+    return compress(open_model(hub.locate(real_model)), path, Preset("inference")).folder
 
 
 @pytest.fixture(scope="module")

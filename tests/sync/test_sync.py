@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 
 import unweight
 from unweight import UnweightError, WeightReceiver, WeightSender
-from unweight.bundle.files import InputFile
 from unweight.bundle.manifest import open_manifest
+from unweight.files.local import InputFile
 from unweight.sync import replica
 from unweight.sync import sender as sending
 from unweight.sync.steps import Step

@@ -5,7 +5,7 @@ import pytest
 from vllm import SamplingParams
 from vllm.model_executor.model_loader import BaseModelLoader
 
-from unweight.bundle import hub
+from unweight.checkpoint import hub
 from unweight.torch.weight.parameter import packed_of
 
 from engines import BUNDLE, PACKED, compress, engine, model_of, scores, served_scores, server

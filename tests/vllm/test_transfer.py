@@ -14,7 +14,7 @@ from vllm.model_executor.models.llama import LlamaModel
 from vllm_cpu_stand_ins import cpu_fused_moe
 
 from unweight import UnweightError
-from unweight.bundle import hub
+from unweight.checkpoint import hub
 from unweight.torch.weight.parameter import packed_of
 
 from engines import (

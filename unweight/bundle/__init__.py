@@ -1,1 +1,1 @@
-"""Reads checkpoints; writes, reads and verifies bundles. Nothing here needs torch."""
+"""The bundle format: its manifest, containers and chunks, with one reader and one writer."""

@@ -11,14 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from unweight import system
-from unweight.bundle.checkpoint import Checkpoint, SourceFile
-from unweight.bundle.files import Readable
-from unweight.bundle.header import Segment
 from unweight.bundle.manifest import BaseRecord, BaseTensor
-from unweight.bundle.tensor_files import WHOLE_FILE, float_type
+from unweight.checkpoint.header import Segment
+from unweight.checkpoint.model import Model, SourceFile
+from unweight.checkpoint.tensor_files import WHOLE_FILE, float_type
 from unweight.codec.casts import WIDTHS, cast
 from unweight.codec.chunks import digest
 from unweight.codec.layout import Bytes, ceil_div
+from unweight.files.local import Readable
 
 _MAX_OPEN_FILES = 16
 # A smaller one, such as a random generator's state, is not worth depending on.
@@ -52,7 +52,7 @@ class _Holders:
 class Base:
     """A model, or a bundle that stands for one."""
 
-    def __init__(self, model: Checkpoint) -> None:
+    def __init__(self, model: Model) -> None:
         self.model = model
         hub = model.location.hub
         self.name = hub["repo"] if hub else str(model.location.path)

@@ -5,11 +5,11 @@ from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from unweight.bundle.files import write_through
 from unweight.bundle.manifest import BaseTensor, Blob
-from unweight.bundle.roles import CONTAINER_NAME
 from unweight.codec.chunks import Chunk
 from unweight.codec.layout import Bytes
+from unweight.files.local import write_through
+from unweight.files.names import CONTAINER_NAME
 
 HEADER_BYTES = 128
 MAX_CONTAINER_BYTES = 5 * 10**9

@@ -5,11 +5,11 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from unweight.bundle.base import Base
-from unweight.bundle.checkpoint import Part, SourceFile
 from unweight.bundle.containers import Encoded
 from unweight.bundle.link import BaseError
 from unweight.bundle.manifest import BaseTensor
 from unweight.bundle.presets import Preset
+from unweight.checkpoint.model import Part, SourceFile
 from unweight.codec.chunks import digest, encode_against, encode_chunk
 from unweight.codec.layout import Bytes
 from unweight.errors import UnweightError

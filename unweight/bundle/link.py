@@ -10,8 +10,8 @@ import numpy as np
 
 from unweight import system
 from unweight.bundle.base import Base, MissingTensor
-from unweight.bundle.header import SMALL_TENSOR_BYTES
 from unweight.bundle.manifest import BaseRecord, BaseTensor, Blob
+from unweight.checkpoint.header import SMALL_TENSOR_BYTES
 from unweight.codec.layout import Bytes
 from unweight.errors import UnweightError
 

@@ -1,20 +1,21 @@
 """The manifest: which chunks make up each source file. docs/format.md specifies it."""
 
 import json
+import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from unweight._native import MAX_CHUNK_SOURCE_BYTES
-from unweight.bundle.checkpoint import is_bundle
-from unweight.bundle.files import InputFile
-from unweight.bundle.limits import MAX_FILES, MAX_FOLDER_DEPTH, MAX_MANIFEST_BYTES, parse_json
-from unweight.bundle.roles import MANIFEST_NAME
 from unweight.codec.casts import WIDTHS
 from unweight.codec.chunks import BASE_ENCODINGS, FORMAT_ENCODINGS, Chunk, checksum
 from unweight.codec.layout import CHUNK_ALIGNMENT
 from unweight.errors import CorruptBundle, UnweightError
+from unweight.files.limits import MAX_FILES, MAX_FOLDER_DEPTH, MAX_MANIFEST_BYTES, parse_json
+from unweight.files.local import InputFile
+from unweight.files.names import MANIFEST_NAME, is_bundle, is_bundle_part
 
 NEWEST_FORMAT = max(FORMAT_ENCODINGS)
 REDOWNLOAD = "download or compress the bundle again"
@@ -154,6 +155,17 @@ def open_manifest(folder: Path) -> Manifest:
             "`unweight compress` makes one"
         )
     return read_manifest(folder / MANIFEST_NAME)
+
+
+def own_files(folder: Path) -> list[str]:
+    """The files in `folder` that belong to a bundle there, and go when it is replaced."""
+    if not is_bundle(folder):
+        return []
+    names = list(filter(is_bundle_part, os.listdir(folder)))
+    with suppress(UnweightError):
+        files = read_manifest(folder / MANIFEST_NAME).files
+        names += [file.path for file in files if file.kind == "loose"]
+    return names
 
 
 def read_manifest(path: Path) -> Manifest:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from unweight.bundle.header import Segment
-from unweight.bundle.roles import tensor_role
+from unweight.checkpoint.header import Segment
 from unweight.errors import UnweightError
+from unweight.files.names import tensor_role
 from unweight.toml_files import read_toml, suggest
 
 # The encodings that each kind of bundle tries for a tensor, in order.

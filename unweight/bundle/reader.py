@@ -17,38 +17,33 @@ import numpy as np
 
 from unweight import system
 from unweight.bundle.base import Base
-from unweight.bundle.checkpoint import (
-    Checkpoint,
-    SourceFile,
-    is_bundle,
-    open_checkpoint,
-    open_files,
-)
-from unweight.bundle.containers import HEADER_BYTES, container_header
-from unweight.bundle.digests import Digests, digest_of_chunks
-from unweight.bundle.files import InputFile, Readable
-from unweight.bundle.header import Header, Segment, parse_header
-from unweight.bundle.hub import Location
-from unweight.bundle.limits import MAX_HEADER_BYTES
-from unweight.bundle.link import Candidate, Link, Span, spans_of
-from unweight.bundle.manifest import Manifest, StoredFile, open_manifest
-from unweight.bundle.pieces import (
+from unweight.bundle.chunks import (
     CURE,
     ChunkCache,
     DecodedFile,
-    Piece,
+    StoredChunk,
     check_size,
     open_part,
     part_path,
 )
-from unweight.bundle.progress import Progress, silent
-from unweight.bundle.roles import CONTAINER_NAME, MANIFEST_NAME
+from unweight.bundle.containers import HEADER_BYTES, container_header
+from unweight.bundle.link import Candidate, Link, Span, spans_of
+from unweight.bundle.manifest import Manifest, StoredFile, open_manifest
 from unweight.bundle.search import Rules, Search
 from unweight.bundle.shelf import Shelf
+from unweight.checkpoint.folder import open_files, open_model
+from unweight.checkpoint.header import Header, Segment, parse_header
+from unweight.checkpoint.hub import Location
+from unweight.checkpoint.model import Model, SourceFile
 from unweight.codec.chunks import digest
 from unweight.codec.layout import Bytes, Layout
 from unweight.codec.workers import map_aside, ordered_map
 from unweight.errors import CorruptBundle, UnweightError
+from unweight.files.digests import Digests, digest_of_chunks
+from unweight.files.limits import MAX_HEADER_BYTES
+from unweight.files.local import InputFile, Readable
+from unweight.files.names import CONTAINER_NAME, MANIFEST_NAME, is_bundle
+from unweight.files.progress import Progress, silent
 
 logger = logging.getLogger(__name__)
 
@@ -219,7 +214,7 @@ class Bundle:
             loose = self.open(file)
             return (loose.read(s.start, s.stop - s.start) for s in Layout().cut(file.size))
         return ordered_map(
-            Piece.decode, self._file_pieces(file), threads or self.threads, pool=pool
+            StoredChunk.decode, self._file_pieces(file), threads or self.threads, pool=pool
         )
 
     def open(self, file: StoredFile) -> Readable:
@@ -228,7 +223,7 @@ class Bundle:
             return check_size(open_part(part_path(self.folder, file.path)), file.size)
         return DecodedFile(list(self._file_pieces(file)), self._cache)
 
-    def _file_pieces(self, file: StoredFile) -> Iterator[Piece]:
+    def _file_pieces(self, file: StoredFile) -> Iterator[StoredChunk]:
         labels = [file.path] * len(file.blobs)
         if file.kind == "weights":
             placed = self.place(file, self.header(file))
@@ -252,12 +247,12 @@ class Bundle:
             )
         return size
 
-    def pieces(self, blob: int, label: str) -> list[Piece]:
+    def pieces(self, blob: int, label: str) -> list[StoredChunk]:
         stored = self.manifest.blobs[blob]
         pieces, container, offset = [], self._container(stored.container), self._offsets[blob]
         for chunk, span in zip(stored.chunks, spans_of(stored), strict=True):
             read_base = functools.partial(self._read_base, span) if span else None
-            pieces.append(Piece(chunk, container, offset, label, read_base))
+            pieces.append(StoredChunk(chunk, container, offset, label, read_base))
             offset += chunk.stored_bytes
         return pieces
 
@@ -311,14 +306,14 @@ class BundledFile(SourceFile):
 
 
 @dataclass(frozen=True)
-class BundledCheckpoint(Checkpoint):
+class BundledModel(Model):
     """The model that a bundle was made from, read with no dense copy."""
 
     bundle: Bundle
     parts: list[SourceFile]  # The bundle's own files, as they were when it was opened.
 
     @classmethod
-    def of(cls, bundle: Bundle, location: Location) -> "BundledCheckpoint":
+    def of(cls, bundle: Bundle, location: Location) -> "BundledModel":
         """As a source, whose files must not change while it is read."""
         loose = (part_path(bundle.folder, f.path) for f in bundle.files if f.kind == "loose")
         opened = map(open_part, (bundle.folder / MANIFEST_NAME, *loose))
@@ -365,7 +360,7 @@ def open_candidate(
     """
     if not is_bundle(location.path):
         try:
-            return Candidate(Base(open_checkpoint(location)), None)
+            return Candidate(Base(open_model(location)), None)
         except UnweightError:
             if wanted and not system.name_faults(wanted):
                 with suppress(UnweightError):
@@ -379,20 +374,20 @@ def open_candidate(
         fetch_files(location, files)
     # The delta above spreads its chunks over the threads.
     bundle = Bundle(location.path, 1, rules, files=files, is_candidate=rules is None)
-    model = BundledCheckpoint(location, _source_files(bundle), {}, bundle, [])
+    model = BundledModel(location, _source_files(bundle), {}, bundle, [])
     return Candidate(Base(model), bundle.link)
 
 
 def open_base(location: Location, store: Shelf | None = None) -> Base:
     """A model or a bundle as the base of a new delta, with all of the chain below it."""
     base = open_candidate(location, (), Rules(is_strict=True, store=store)).base
-    if isinstance(base.model, BundledCheckpoint) and base.model.bundle.search:
+    if isinstance(base.model, BundledModel) and base.model.bundle.search:
         base.model.bundle.search.run()
     return base
 
 
-def chain_of(model: Checkpoint) -> list[Base]:
+def chain_of(model: Model) -> list[Base]:
     """The bases that `model` is read through."""
-    if isinstance(model, BundledCheckpoint):
+    if isinstance(model, BundledModel):
         return [found.base for found in model.bundle.bases()]
     return []

@@ -15,12 +15,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from unweight.bundle import hub, repo_files
-from unweight.bundle.checkpoint import NoWeights, is_bundle
 from unweight.bundle.link import BaseError, Candidate, Link, Span, WrongBase, forget_frames
 from unweight.bundle.shelf import Entry, Shelf, has_digests
+from unweight.checkpoint import hub, repo_files
+from unweight.checkpoint.folder import NoWeights
 from unweight.codec.layout import Bytes
 from unweight.errors import CorruptBundle, UnweightError
+from unweight.files.names import is_bundle
 
 logger = logging.getLogger(__name__)
 

@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from unweight.bundle import roles
-from unweight.bundle.checkpoint import is_bundle
-from unweight.bundle.hub import Location
 from unweight.bundle.link import Link, forget_frames
 from unweight.bundle.manifest import BaseRecord, open_manifest
+from unweight.checkpoint.hub import Location
 from unweight.errors import UnweightError
+from unweight.files.names import is_bundle, model_name
 
 
 @dataclass(eq=False)
@@ -57,7 +56,7 @@ class Entry:
         """Whether it was made from the recorded commit, or is called as the base was."""
         if record.hub and record.hub == self.hub:
             return True
-        return roles.model_name(posixpath.basename(record.name)) == roles.model_name(self.name)
+        return model_name(posixpath.basename(record.name)) == model_name(self.name)
 
     def may_serve(self, link: Link) -> bool:
         """False if its manifest rules it out."""

@@ -6,7 +6,20 @@ import sys
 import click
 
 from unweight import system
-from unweight.cli import bundles, gpus, running, store, talking
+from unweight.cli import (
+    bench,
+    chat,
+    compile,
+    compress,
+    decompress,
+    doctor,
+    generate,
+    inspect,
+    serve,
+    store,
+    tune,
+    verify,
+)
 from unweight.cli.guidance import add_guidance
 
 
@@ -37,18 +50,18 @@ def _tune_for_streaming() -> None:
 
 
 for command in (
-    bundles.compress,
-    bundles.verify,
-    bundles.decompress,
-    bundles.inspect,
+    compress.compress,
+    verify.verify,
+    decompress.decompress,
+    inspect.inspect,
     store.store,
-    talking.generate,
-    talking.chat,
-    talking.serve,
-    running.tune,
-    running.bench,
-    gpus.doctor,
-    gpus.compile_kernels,
+    generate.generate,
+    chat.chat,
+    serve.serve,
+    tune.tune,
+    bench.bench,
+    doctor.doctor,
+    compile.compile_kernels,
 ):
     main.add_command(command)
     add_guidance(command)

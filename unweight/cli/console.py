@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -15,7 +16,7 @@ import click
 from unweight.errors import UnweightError
 
 if TYPE_CHECKING:
-    from unweight.bundle.progress import Advance, Progress
+    from unweight.files.progress import Advance, Progress
 
 Report = dict[str, Any]
 
@@ -70,6 +71,18 @@ def one_line_errors(as_json: bool = False) -> Iterator[None]:
         sys.exit(1)
 
 
+@contextmanager
+def blaming(folder: Path, failure: str) -> Iterator[None]:
+    """Turn whatever a model's files make a library raise into one line that names the model."""
+    try:
+        yield
+    except (UnweightError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).strip().partition("\n\n")[0].split())
+        raise UnweightError(f"{folder}: {failure}: {type(error).__name__}: {cause}") from error
+
+
 def _describe(error: BaseException) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
@@ -108,7 +121,7 @@ def _terminate_cleanly() -> Iterator[None]:
 def progress_bars() -> Iterator["Progress"]:
     """Bars on stderr, if it is a terminal. They vanish when the work ends."""
     if not sys.stderr.isatty():  # Importing rich would only cost time.
-        from unweight.bundle.progress import silent
+        from unweight.files.progress import silent
 
         yield silent
         return

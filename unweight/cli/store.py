@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 import click
 
 from unweight.cli import show_store
-from unweight.cli.bundles import PATH
 from unweight.cli.console import CheckFailed, Report, progress_bars, reporting
+from unweight.cli.options import PATH
 from unweight.errors import UnweightError
 
 if TYPE_CHECKING:
-    from unweight.bundle.progress import Advance, Progress
-    from unweight.bundle.store import Store
+    from unweight.archive.store import Store
+    from unweight.files.progress import Advance, Progress
 
 store_argument = click.argument("folder", metavar="STORE", type=PATH)
 
@@ -48,7 +48,8 @@ def add(folder: Path, models: tuple[str, ...], name: str | None) -> Report:
 
     MODEL is a folder, a file of weights, a Hub id or a bundle.
     """
-    from unweight.bundle import hub, sources, store
+    from unweight.archive import sources, store
+    from unweight.checkpoint import hub
 
     if name is not None and len(models) > 1:
         raise click.UsageError("--name needs a single MODEL")
@@ -76,7 +77,7 @@ def add(folder: Path, models: tuple[str, ...], name: str | None) -> Report:
 @reporting(show_store.listed)
 def list_entries(folder: Path) -> Report:
     """Show the entries of STORE as a tree, with their sizes."""
-    from unweight.bundle import store
+    from unweight.archive import store
 
     opened = store.reading(folder)
     entries = [_entry(opened, name) for name in sorted(opened.shelf.entries)]
@@ -89,7 +90,7 @@ def list_entries(folder: Path) -> Report:
 @reporting(show_store.verified)
 def verify(folder: Path) -> Report:
     """Check that each entry can be restored from STORE alone."""
-    from unweight.bundle import store
+    from unweight.archive import store
 
     opened = store.reading(folder)
     entries: list[Report] = []
@@ -121,7 +122,7 @@ def verify(folder: Path) -> Report:
 @reporting(show_store.removed)
 def remove(folder: Path, names: tuple[str, ...]) -> Report:
     """Remove entries from STORE, once those that need them have been written again."""
-    from unweight.bundle import store
+    from unweight.archive import store
 
     leaving = list(dict.fromkeys(name.rstrip("/") for name in names))
     with store.writing(folder) as opened, progress_bars() as progress:

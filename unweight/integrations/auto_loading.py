@@ -15,9 +15,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from unweight.bundle import hub
-from unweight.bundle.checkpoint import is_bundle
-from unweight.bundle.roles import MANIFEST_NAME
+from unweight.checkpoint import hub
+from unweight.files.names import MANIFEST_NAME, is_bundle
 from unweight.integrations import diffusers as our_diffusers
 from unweight.integrations.transformers.loading import pretrained
 from unweight.torch.loading.install import Installer

@@ -8,8 +8,8 @@ import logging
 from collections import Counter
 from typing import Any
 
-from unweight.bundle import roles
 from unweight.errors import UnweightError
+from unweight.files.names import is_weights
 from unweight.integrations.connect import connect
 from unweight.integrations.transformers.loading import pretrained
 from unweight.torch import require
@@ -90,7 +90,7 @@ def _load_part(kind: Any, pipeline: Source, name: str, installer: Installer, dty
     import diffusers
 
     source = pipeline.part(name)
-    if not any(f".{source.variant}" in file for file in filter(roles.is_weights, source.names)):
+    if not any(f".{source.variant}" in file for file in filter(is_weights, source.names)):
         source.variant = None  # A pipeline's variant is for the parts that have it.
     if issubclass(kind, diffusers.ModelMixin):
         source.check_side_files()

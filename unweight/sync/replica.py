@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unweight.bundle.digests import digest_of_chunks
-from unweight.bundle.header import Tensor as TensorEntry
-from unweight.bundle.pieces import Piece
+from unweight.bundle.chunks import StoredChunk
+from unweight.checkpoint.header import Tensor as TensorEntry
 from unweight.codec.chunks import digest
 from unweight.codec.layout import Bytes
 from unweight.codec.workers import ordered_map, shared_pool
 from unweight.errors import CorruptBundle, UnweightError
+from unweight.files.digests import digest_of_chunks
 from unweight.sync.steps import Step, route
 from unweight.torch.loading.tensors import StoredTensor
 
@@ -181,7 +181,7 @@ def _digests(blobs: dict[str, _Blob], name: str) -> tuple[str, ...]:
     return tuple(blobs[name].digests) if name in blobs else ()
 
 
-def _decode(piece: Piece, base: Bytes, out: Bytes) -> str:
+def _decode(piece: StoredChunk, base: Bytes, out: Bytes) -> str:
     """Decode a chunk against the last step's, which may lie in `out`, and return its digest."""
     piece._replace(read_base=piece.read_base and (lambda: base)).decode(out)
     return digest(out)

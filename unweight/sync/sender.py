@@ -16,17 +16,17 @@ from torch import Tensor
 from unweight import system
 from unweight._native import MAX_CHUNK_SOURCE_BYTES
 from unweight.bundle.containers import ContainerWriter, Encoded
-from unweight.bundle.digests import digest_of_chunks
-from unweight.bundle.header import Tensor as TensorEntry
 from unweight.bundle.manifest import BaseRecord, BaseTensor, Manifest, StoredFile
-from unweight.bundle.output import staged_folder
 from unweight.bundle.presets import PURPOSES
-from unweight.bundle.roles import MANIFEST_NAME
+from unweight.checkpoint.header import Tensor as TensorEntry
 from unweight.codec import ans
 from unweight.codec.chunks import Chunk, checksum, digest, encode_chunk
 from unweight.codec.layout import Bytes, Layout
 from unweight.codec.workers import ordered_map, shared_pool, thread_count
 from unweight.errors import UnweightError
+from unweight.files.digests import digest_of_chunks
+from unweight.files.names import MANIFEST_NAME
+from unweight.files.output import staged_folder
 from unweight.sync.steps import WEIGHTS_NAME, safetensors_header
 from unweight.sync.tensors import as_integers, copy_bytes, describe
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from unweight.bundle.header import Tensor as TensorEntry
-from unweight.bundle.pieces import Piece
+from unweight.bundle.chunks import StoredChunk
 from unweight.bundle.reader import Bundle
+from unweight.checkpoint.header import Tensor as TensorEntry
 from unweight.codec.layout import Bytes, padded
 from unweight.codec.workers import ordered_map
 from unweight.errors import UnweightError
@@ -69,7 +69,7 @@ class Step:
         )
 
 
-def _check_piece(piece: Piece) -> None:
+def _check_piece(piece: StoredChunk) -> None:
     with piece.named_errors():
         piece.chunk.check(piece.container.read(piece.offset, piece.chunk.stored_bytes))
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unweight.bundle.header import Tensor as TensorEntry
+from unweight.checkpoint.header import Tensor as TensorEntry
 from unweight.codec.layout import Bytes, ceil_div
 from unweight.errors import UnweightError
 from unweight.torch.loading.tensors import DTYPES

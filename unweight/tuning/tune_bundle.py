@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from unweight.bundle.output import staged_file
 from unweight.errors import UnweightError
+from unweight.files.output import staged_file
 from unweight.integrations.models import from_pretrained
 from unweight.integrations.transformers.loading.dense import quieten_transformers
 from unweight.plans import read_plan

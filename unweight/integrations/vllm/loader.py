@@ -61,7 +61,7 @@ class BundleLoader(BaseModelLoader):
         return ((name, tensors[name]()) for name in sorted(tensors))
 
     def _tensors(self, model_config: Any) -> "dict[str, StoredTensor]":
-        from unweight.bundle.hub import is_hub_id
+        from unweight.checkpoint.hub import is_hub_id
         from unweight.torch.loading.source import Source
 
         if (name := model_config.model) not in self._opened:

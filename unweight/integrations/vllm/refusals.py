@@ -8,8 +8,8 @@ from vllm import envs
 from vllm.config import CUDAGraphMode, get_current_vllm_config
 from vllm.platforms import current_platform
 
-from unweight.bundle.checkpoint import is_bundle
 from unweight.errors import UnweightError
+from unweight.files.names import is_bundle
 
 # The loaders that hand a checkpoint's tensors to the model's own `load_weights`.
 _LOAD_FORMATS = (

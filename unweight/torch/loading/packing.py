@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unweight.bundle.payloads import StoredMatrix, read_ahead
+from unweight.bundle.matrices import StoredMatrix, read_ahead
 from unweight.codec.layout import Bytes
 from unweight.torch import backends
 from unweight.torch.loading.tensors import Joined, Matrix, StoredTensor, UnreadTensor

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unweight.bundle import hub, repo_files, roles
-from unweight.bundle.checkpoint import index_shards, is_bundle
-from unweight.bundle.files import InputFile
-from unweight.bundle.limits import MAX_HEADER_BYTES
 from unweight.bundle.reader import Bundle
+from unweight.checkpoint import hub, repo_files
+from unweight.checkpoint.folder import index_shards
 from unweight.errors import UnweightError
+from unweight.files.limits import MAX_HEADER_BYTES
+from unweight.files.local import InputFile
+from unweight.files.names import is_bundle, is_weights
 from unweight.system import memory_bytes
 from unweight.torch.loading.tensors import StoredTensor, bundle_tensors, file_tensors
 
@@ -150,7 +151,7 @@ class Source:
         return {name: t.lazy() if t.is_matrix else t() for name, t in tensors.items()}
 
     def _shards(self, name: str) -> list[str]:
-        if roles.is_weights(name) or name not in self.names:
+        if is_weights(name) or name not in self.names:
             return [name]
         try:
             return sorted(index_shards(self._files.read(posixpath.join(self._subfolder, name))))
@@ -160,7 +161,7 @@ class Source:
     def _weight_files(self) -> list[str]:
         """The model's files: the single one, or else the index, as in transformers, or else all."""
         names = self.names
-        weights = list(filter(roles.is_weights, names))
+        weights = list(filter(is_weights, names))
         infix = f".{self.variant}" if self.variant else ""
         for stem in _STEMS:
             if (single := f"{stem}{infix}.safetensors") in weights:

@@ -8,16 +8,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from unweight.bundle.files import InputFile
-from unweight.bundle.header import Tensor as TensorEntry
-from unweight.bundle.header import read_header
 from unweight.bundle.manifest import StoredFile
-from unweight.bundle.payloads import StoredMatrix, stored_matrices
+from unweight.bundle.matrices import StoredMatrix, stored_matrices
 from unweight.bundle.reader import Bundle
+from unweight.checkpoint.header import Tensor as TensorEntry
+from unweight.checkpoint.header import read_header
 from unweight.codec import palette
 from unweight.codec.layout import Bytes, Layout
 from unweight.codec.workers import ordered_map
 from unweight.errors import UnweightError
+from unweight.files.local import InputFile
 from unweight.torch.weight.lazy import LazyTensor, implements
 from unweight.torch.weight.parameter import CompressedParameter
 

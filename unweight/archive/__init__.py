@@ -1,0 +1,1 @@
+"""What the file commands do: compress, decompress, verify, inspect and the store."""

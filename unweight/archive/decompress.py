@@ -1,0 +1,61 @@
+"""Restores a bundle's source files."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from unweight.bundle.chunks import CURE
+from unweight.bundle.manifest import own_files
+from unweight.bundle.reader import Bundle
+from unweight.delta import safeguards
+from unweight.errors import UnweightError
+from unweight.files.names import MANIFEST_NAME
+from unweight.files.output import staged_folder, write_file
+from unweight.files.progress import Progress, counted, silent
+
+
+class _NothingIntact(Exception):
+    """Leaves the staged folder without naming it."""
+
+
+def decompress(
+    bundle: Bundle, target: Path, force: bool = False, progress: Progress = silent
+) -> dict[str, str]:
+    """Restore the files that `bundle` was opened for.
+
+    If it was opened to salvage, those that fail are left out, and returned with their causes.
+    """
+    if not bundle.salvage:
+        bundle.check_base(progress)
+    names, lost = {file.path for file in bundle.files}, {}
+    inputs = [bundle.folder / MANIFEST_NAME]
+    with suppress(_NothingIntact), staged_folder(target, inputs, names, force, own_files) as folder:
+        safeguards.check_chains_kept(target, [bundle])
+        needed, disk = sum(file.size for file in bundle.files), shutil.disk_usage(folder)
+        if disk.total and needed > disk.free:  # Some mounts report no sizes at all.
+            raise UnweightError(
+                f"{target}: needs {needed:,} bytes and its disk has {disk.free:,}; choose another "
+                "output"
+            )
+        advance = progress("Restoring", needed)
+        for file in bundle.files:
+            try:
+                write_file(folder / file.path, counted(bundle.stream(file, quick=True), advance))
+            except UnweightError as error:  # A failure to write is an OSError, and ends it all.
+                if not bundle.salvage:
+                    raise
+                lost[file.path] = str(error).removesuffix(f"; {CURE}")
+                names.remove(file.path)  # So --force keeps an earlier copy of it.
+                _remove(folder, file.path)
+        if not names:
+            raise _NothingIntact
+        safeguards.check_dependents_served(target, folder)
+    return lost
+
+
+def _remove(folder: Path, name: str) -> None:
+    """Remove a file, and the folders that were made for it alone."""
+    (folder / name).unlink()
+    with suppress(OSError):
+        for parent in Path(name).parents[:-1]:
+            (folder / parent).rmdir()

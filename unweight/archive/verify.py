@@ -1,0 +1,112 @@
+"""Checks a bundle against the digests that it stores, or against its source."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from unweight.bundle.manifest import StoredFile, open_manifest
+from unweight.bundle.reader import Bundle
+from unweight.checkpoint.model import Model, SourceFile
+from unweight.codec.layout import Bytes, Layout
+from unweight.delta import safeguards
+from unweight.errors import UnweightError
+from unweight.files.digests import Digests
+from unweight.files.progress import Progress, counted, silent
+
+
+def check_digests(bundle: Bundle, progress: Progress = silent) -> None:
+    files = bundle.manifest.files
+    advance = progress("Verifying", sum(file.size for file in files))
+    for file in files:
+        for part in bundle.stream(file):
+            advance(part.size)
+
+
+def has_same_files(folder: Path, model: Model, progress: Progress = silent) -> bool:
+    """Whether the bundle in `folder` was made from the same files, by its manifest alone."""
+    stored = {file.path: file for file in open_manifest(folder).files}
+    if {f.name: f.size for f in model.files} != {f.path: f.size for f in stored.values()}:
+        return False
+    advance = progress("Comparing", sum(file.size for file in model.files))
+    for file in model.files:
+        source, found = file.open(), Digests()
+        for span in Layout().cut(file.size):
+            advance(found.add(source.read(span.start, span.stop - span.start)).size)
+        if found.sha256 != stored[file.name].sha256:
+            return False
+    return True
+
+
+def compare(bundle: Bundle, model: Model, progress: Progress = silent) -> dict[str, str]:
+    """Check the digests and compare every byte. Returns the files not stored, with reasons."""
+    stored = {file.path: file for file in bundle.manifest.files}
+    sources = {file.name: file for file in model.files}
+    root = model.location.path
+    if not root.is_dir():
+        # One file stands for itself alone, whatever it is now called.
+        weights = [file.path for file in bundle.gated_files]
+        is_alone = len(weights) == 1 and sources.keys().isdisjoint(stored)
+        sources = {weights[0]: model.files[0]} if is_alone else sources
+    elif missing := sorted(stored.keys() - sources.keys()):
+        raise UnweightError(f"{root / missing[0]}: is missing, though {bundle.folder} holds it")
+
+    has_no_safetensors = not any(file.header for file in model.files)
+    not_stored = {n: why for n, why in model.omitted.items() if n not in stored}
+    for name, source in sources.items():
+        if name not in stored and (source.header or (source.holds_tensors and has_no_safetensors)):
+            raise UnweightError(f"{source.path}: holds weights that are not in {bundle.folder}")
+        if name not in stored:
+            not_stored[name] = "not in the bundle"
+
+    advance = progress("Comparing", sum(file.size for file in stored.values()))
+    # Weights go first: when a config differs too, the tensor is the more useful answer.
+    for file in sorted(stored.values(), key=lambda file: file.kind != "weights"):
+        parts = counted(bundle.stream(file), advance)
+        if file.path in sources:
+            _compare_file(bundle, file, parts, sources[file.path])
+        for _ in parts:
+            pass
+    bases = (found.base for found in bundle.bases())
+    if needed := safeguards.needed_source(bases, model, bundle.folder):
+        raise UnweightError(
+            f"{bundle.folder}: needs {needed} as its base, so it is no copy of {root}; "
+            "compress it again with another base, or none"
+        )
+    return not_stored | bundle.manifest.omitted
+
+
+def _compare_file(
+    bundle: Bundle, file: StoredFile, parts: Iterator[Bytes], source: SourceFile
+) -> None:
+    opened, offset = source.open(), 0
+    for part in parts:
+        theirs = opened.read(offset, min(part.size, source.size - offset))
+        if not np.array_equal(part, theirs):
+            different = np.flatnonzero(part[: theirs.size] != theirs)
+            offset += int(different[0]) if different.size else theirs.size
+            break
+        offset += part.size
+    else:
+        if offset == source.size:
+            return
+    culprit = _name_culprit(bundle, file, source, offset)
+    raise UnweightError(f"{source.path}: {culprit} from {bundle.folder} at byte {offset:,}")
+
+
+def _name_culprit(bundle: Bundle, file: StoredFile, source: SourceFile, offset: int) -> str:
+    if source.header is None or file.kind != "weights":
+        return "differs"
+    segment = next(s for s in reversed(source.segments) if s.offset <= offset)
+    if offset >= min(source.size, file.size):
+        return "its length differs"
+    if segment.tensor:
+        return f"tensor {segment.label} differs"
+    if segment.offset:
+        return f"{segment.label} differ"
+    ours, theirs = bundle.header(file).tensors, source.header.tensors
+    changed = set(ours) ^ set(theirs)
+    for tensor in (*theirs, *ours):
+        if tensor in changed:
+            return f"the header's entry for tensor {tensor.name} differs"
+    return "the header differs"

@@ -1,0 +1,130 @@
+"""A bundle's BF16 matrices in palette form: mapped if they are stored so, and else recoded."""
+
+from collections.abc import Iterable, Iterator
+
+from unweight import _native
+from unweight._native import MAX_CHUNK_SOURCE_BYTES
+from unweight.bundle.chunks import StoredChunk
+from unweight.bundle.reader import Bundle
+from unweight.codec import palette
+from unweight.codec.layout import Bytes, reserve
+from unweight.codec.workers import ordered_map
+from unweight.errors import CorruptBundle
+from unweight.files.local import InputFile
+from unweight.files.names import MANIFEST_NAME
+
+# Matrices that are read together share memory in groups of this much, so that it has huge pages.
+GROUP_SOURCE_BYTES = 32 << 20
+
+
+class StoredMatrix:
+    """The chunks of one matrix, which may be an expert in a stack."""
+
+    def __init__(self, bundle: Bundle, pieces: list[StoredChunk], columns: int) -> None:
+        self._bundle, self._pieces, self._columns = bundle, pieces, columns
+        self._sizes = [piece.chunk.source_bytes for piece in pieces]
+        self.source_bytes = sum(self._sizes)
+        self.is_palette = all(piece.chunk.encoding == "palette" for piece in pieces)
+        self._read_ahead: Bytes | None = None
+
+    def read(self, to_keep: bool) -> Bytes:
+        """One that is not `to_keep` is never mapped, as its pages would stay with the process."""
+        if self._read_ahead is not None:
+            return self._read_ahead
+        if not self.is_palette:
+            return palette.join_payload(self._recode(), self._sizes, self._columns)
+        container, start, size = self._extent()
+        payload = self.map_unchecked() if to_keep else container.read(start, size, reserve(size))
+        self.check(payload)
+        return payload
+
+    def map_unchecked(self) -> Bytes:
+        """It touches no page. Nothing may use the result before `check` has passed it."""
+        container, start, size = self._extent()
+        return container.map(start, size)
+
+    def check(self, payload: Bytes) -> None:
+        def check_chunk(piece: StoredChunk) -> None:
+            stored = payload[piece.offset - self._pieces[0].offset :][: piece.chunk.stored_bytes]
+            with piece.named_errors():
+                piece.chunk.check(stored)
+                if _native.palette_columns(stored, piece.chunk.source_bytes) != self._columns:
+                    raise _native.FormatError("has the wrong number of columns")
+
+        # Starting threads costs as much as checking a few chunks.
+        threads = self._bundle.threads if len(self._pieces) > 16 else 1
+        list(ordered_map(check_chunk, self._pieces, threads))
+
+    def _extent(self) -> tuple[InputFile, int, int]:
+        first = self._pieces[0]
+        return first.container, first.offset, sum(p.chunk.stored_bytes for p in self._pieces)
+
+    def _size_ranges(self) -> list[tuple[int, int]]:
+        return [palette.size_range(size, self._columns) for size in self._sizes]
+
+    def _recode_piece(self, piece: StoredChunk, scratch: Bytes, out: Bytes) -> Bytes:
+        """`scratch` holds two chunks, and `out` may be its second half."""
+        dense = piece.decode(scratch[: piece.chunk.source_bytes], scratch[MAX_CHUNK_SOURCE_BYTES:])
+        return palette.encode_rows(dense, self._columns, out)
+
+    def _recode(self) -> Iterator[Bytes]:
+        """Each palette chunk is valid until the next is asked for, as its buffer is used again."""
+        limit, spare = MAX_CHUNK_SOURCE_BYTES, self._bundle.spare_buffers
+        buffer_bytes = limit + max(limit, *(most for _, most in self._size_ranges()))
+
+        def take_buffer() -> Bytes:
+            return (
+                spare.pop() if spare and spare[-1].size >= buffer_bytes else reserve(buffer_bytes)
+            )
+
+        def recode(job: tuple[StoredChunk, Bytes]) -> tuple[Bytes, Bytes]:
+            piece, buffer = job
+            return self._recode_piece(piece, buffer, buffer[limit:]), buffer
+
+        jobs = ((piece, take_buffer()) for piece in self._pieces)
+        for chunk, buffer in ordered_map(recode, jobs, self._bundle.threads):
+            yield chunk
+            spare.append(buffer)
+
+
+def read_ahead(matrices: Iterable[StoredMatrix], threads: int | None) -> None:
+    """Do the reading of matrices that will all be kept. Alone, a small one cannot fill threads."""
+    groups: list[list[StoredMatrix]] = []
+    size = GROUP_SOURCE_BYTES
+    for matrix in sorted(matrices, key=lambda matrix: -matrix.source_bytes):
+        if size >= GROUP_SOURCE_BYTES:
+            groups.append([])
+            size = 0
+        groups[-1].append(matrix)
+        size += matrix.source_bytes
+    list(ordered_map(_read_group, groups, threads, max_ahead=len(groups)))
+
+
+def _read_group(group: list[StoredMatrix]) -> None:
+    buffer = palette.buffer_for([r for m in group if not m.is_palette for r in m._size_ranges()])
+    scratch = reserve(2 * MAX_CHUNK_SOURCE_BYTES)
+    for matrix in group:
+        if matrix.is_palette:
+            matrix._read_ahead = matrix.read(to_keep=True)
+            continue
+        end = 0
+        for piece in matrix._pieces:
+            end += matrix._recode_piece(piece, scratch, buffer[end:]).size
+        matrix._read_ahead, buffer = buffer[:end], buffer[end:]
+
+
+def stored_matrices(
+    bundle: Bundle, blob: int, label: str, rows: int, columns: int
+) -> list[StoredMatrix] | None:
+    """The matrices of that shape in a blob, or None if a chunk holds parts of two."""
+    bundle.check_size(blob, label)
+    matrices, pieces, size = [], [], 0
+    for piece in bundle.pieces(blob, label):
+        if piece.chunk.source_bytes % (2 * columns):
+            raise CorruptBundle(f"{bundle.folder / MANIFEST_NAME}: cuts {label} inside a row")
+        pieces.append(piece)
+        size += piece.chunk.source_bytes
+        if size == 2 * rows * columns:
+            matrices.append(StoredMatrix(bundle, pieces, columns))
+            pieces, size = [], 0
+    return None if pieces else matrices

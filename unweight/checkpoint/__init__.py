@@ -1,0 +1,1 @@
+"""A plain model: its folder, its safetensors and other files, and the Hub."""

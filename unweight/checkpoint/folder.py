@@ -1,0 +1,214 @@
+"""Lists a model's files and checks that they are whole, before any work starts."""
+
+import codecs
+import itertools
+import logging
+import os
+import posixpath
+import re
+import stat
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from unweight.checkpoint.header import (
+    LFS_CAUSE,
+    LFS_SIGNATURE,
+    read_header,
+)
+from unweight.checkpoint.hub import Location
+from unweight.checkpoint.model import Model, SourceFile, changed_error
+from unweight.errors import UnweightError
+from unweight.files.limits import (
+    MAX_FILES,
+    MAX_FOLDER_DEPTH,
+    MAX_HEADER_BYTES,
+    MAX_TENSORS,
+    parse_json,
+)
+from unweight.files.local import InputFile
+from unweight.files.names import STAGING_SUFFIX, is_bundle, is_bundle_part, is_weights
+
+logger = logging.getLogger(__name__)
+
+_INDEX = re.compile(r"(?!\._).*\.safetensors\.index(\.\w+)?\.json")
+_PICKLE_INDEX = re.compile(r"(?!\._).*\.bin\.index(\.\w+)?\.json")
+_SHARD = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})(\.\w+)?\.safetensors)")
+
+
+class NoWeights(UnweightError):
+    """A folder that holds no tensor file at all."""
+
+
+class _Folder(Model):
+    def check_unchanged(self) -> None:
+        """Also raise if a file was added."""
+        super().check_unchanged()
+        root = self.location.path
+        if root.is_dir():
+            names, _ = _list_files(self.location, None)
+            if added := set(names) - {file.name for file in self.files}:
+                raise UnweightError(
+                    f"{root / min(added)}: was added while the model was being read; run this again"
+                )
+
+
+def open_model(location: Location, output: Path | None = None) -> Model:
+    """The model at `location`. `output` is a bundle of it, and no part of it even if inside it."""
+    root = location.path
+    if not root.is_dir():
+        if is_bundle_part(root.name):
+            raise UnweightError(f"{root}: is part of a bundle, not a model")
+        return Model(location, [_open_lone_file(root)], {})
+    if is_bundle(root):
+        raise UnweightError(f"{root}: is a bundle, not a model; `unweight decompress` restores it")
+
+    names, omitted = _list_files(location, output)
+    files = [_open_file(name, root / name, is_weights(name)) for name in names]
+    has_safetensors, present = any(file.header for file in files), set(names)
+    weight_folders = {posixpath.dirname(file.name) for file in files if file.header}
+    for name in names:
+        if (_INDEX if has_safetensors else _PICKLE_INDEX).fullmatch(posixpath.basename(name)):
+            _check_index(location, name, present, posixpath.dirname(name) in weight_folders)
+    if not location.is_listed:
+        _check_unlisted_cache(location, present)
+    if not has_safetensors:
+        _check_other_weights(root, files)
+    return _Folder(location, files, omitted)
+
+
+def open_files(location: Location, names: Collection[str]) -> Model:
+    """Only those files of a folder, whatever the state of the others."""
+    files = [_open_file(n, location.path / n, is_weights(n)) for n in sorted(names)]
+    return _Folder(location, files, {})
+
+
+def _open_lone_file(path: Path) -> SourceFile:
+    """A safetensors file, whatever it is called, or else a tensor file of another format."""
+    try:
+        return _open_file(path.name, path, is_weights=True)
+    except UnweightError:
+        file = _open_file(path.name, path, is_weights=False)
+        is_safetensors = file.size > 8 and file.open().read(8, 1).tobytes() == b"{"
+        if is_safetensors or is_weights(path.name) or not file.holds_tensors:
+            raise
+    _check_other_weights(path, [file])
+    return file
+
+
+def _check_other_weights(root: Path, files: list[SourceFile]) -> None:
+    """Refuse a model with no safetensors file, unless it has weights of another format."""
+    if not (others := [file for file in files if file.holds_tensors]):
+        raise NoWeights(f"{root}: holds no .safetensors file, and no weights in any other format")
+    for file in others:
+        if file.open().read(0, min(file.size, len(LFS_SIGNATURE))).tobytes() == LFS_SIGNATURE:
+            raise UnweightError(f"{file.path}: {LFS_CAUSE}")
+
+
+def _list_files(location: Location, output: Path | None) -> tuple[list[str], dict[str, str]]:
+    """The names of the files to store, and of those left out with the reasons."""
+    omitted = dict(location.skipped)
+    real_output = os.path.realpath(output) if output else None
+    found = _walk(location.path, "", omitted, real_output, frozenset())
+    names = sorted(itertools.islice(found, MAX_FILES + 1))
+    if len(names) > MAX_FILES:
+        raise UnweightError(f"{location.path}: holds more than {MAX_FILES:,} files, the limit")
+    return names, omitted
+
+
+def _walk(
+    folder: Path, prefix: str, omitted: dict[str, str], output: str | None, above: frozenset[str]
+) -> Iterator[str]:
+    """The files under `folder`. It follows symbolic links, as the Hub's cache is made of them."""
+    if prefix.count("/") > MAX_FOLDER_DEPTH:
+        raise UnweightError(f"{folder}: is more than {MAX_FOLDER_DEPTH} folders deep, the limit")
+    above |= {os.path.realpath(folder)}
+    with _named_errors(folder):
+        entries = sorted(os.listdir(folder))
+    for entry in entries:
+        path, name = folder / entry, prefix + entry
+        if name in omitted or entry.endswith(STAGING_SUFFIX):
+            continue
+        with _named_errors(path):
+            mode = path.stat().st_mode
+        if entry.lower() == ".git":
+            omitted[name] = "git history"
+        elif stat.S_ISREG(mode):
+            yield name
+        elif not stat.S_ISDIR(mode):
+            omitted[name] = "not a regular file"
+        elif os.path.realpath(path) in above:
+            omitted[name] = "a link to a folder above it"
+        elif is_bundle(path):
+            if os.path.realpath(path) != output:
+                omitted[name] = "another bundle"
+        else:
+            yield from _walk(path, name + "/", omitted, output, above)
+
+
+@contextmanager
+def _named_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        if not os.path.islink(path):
+            raise changed_error(path, "was removed") from None
+        raise UnweightError(
+            f"{path}: is a link to a missing file; download the model again"
+        ) from None
+    except OSError as error:
+        raise UnweightError(f"{path}: {error.strerror}") from None
+
+
+def _open_file(name: str, path: Path, is_weights: bool) -> SourceFile:
+    file = InputFile(path)
+    header = read_header(file) if is_weights else None
+    if header and header.trailing_bytes:
+        logger.warning(f"{path}: {header.trailing_bytes:,} bytes follow the last tensor; kept")
+    return SourceFile(name, path, file.size, file.fingerprint, header)
+
+
+def index_shards(index: bytes) -> set[str]:
+    """The files that a shard index names. Raises ValueError if it is not one."""
+    try:
+        shards = set(
+            parse_json(index.removeprefix(codecs.BOM_UTF8), MAX_TENSORS)["weight_map"].values()
+        )
+        return {posixpath.normpath(shard) for shard in shards}
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise ValueError("is not a valid shard index; download it again") from None
+
+
+def _check_index(location: Location, index: str, names: set[str], lies_by_weights: bool) -> None:
+    root, folder = location.path, posixpath.dirname(index)
+    try:
+        with _named_errors(root / index), (root / index).open("rb") as file:
+            shards = index_shards(file.read(MAX_HEADER_BYTES))
+    except ValueError as error:
+        raise UnweightError(f"{root / index}: {error}") from None
+    shards = {posixpath.join(folder, shard) for shard in shards}
+    if not (missing := sorted(shards - names)):
+        return
+    # An index can outlive its shards, but in a cache they are more likely yet to be downloaded.
+    if len(missing) < len(shards) or not (location.is_listed or lies_by_weights):
+        raise UnweightError(
+            f"{root / missing[0]}: is missing, though {index} lists it; finish the download"
+        )
+    logger.warning(f"{root / index}: none of its shards is present; kept as it is")
+
+
+def _check_unlisted_cache(location: Location, names: set[str]) -> None:
+    """Refuse a gap that the shards' own names show, and warn that there may be others."""
+    matches = filter(None, map(_SHARD.fullmatch, sorted(names)))
+    for match in {(match[1], match[3]): match for match in matches}.values():
+        shards = [f"{match[1]}{n:0{len(match[2])}}{match[3]}" for n in range(int(match[4]) + 1)]
+        # Most writers count from 1, and some from 0.
+        expected = shards[:-1] if shards[0] in names else shards[1:]
+        if missing := [name for name in expected if name not in names]:
+            raise UnweightError(
+                f"{location.path / missing[0]}: is missing from the cache; finish the download"
+            )
+    logger.warning(
+        f"{location.path}: the cache may be incomplete, as it has no list of the repository's "
+        "files; run this once with the Hub in reach"
+    )

@@ -1,0 +1,80 @@
+"""`unweight compress`."""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from unweight.cli import show
+from unweight.cli.console import Report, progress_bars, reporting
+from unweight.cli.options import (
+    PATH,
+    force_option,
+    revision_option,
+)
+
+if TYPE_CHECKING:
+    pass
+
+
+PURPOSES = ("distribution", "inference", "archive")
+
+
+@click.command()
+@click.argument("model")
+@click.option("-o", "--output", type=PATH, metavar="BUNDLE", help="[default: ./NAME.PURPOSE]")
+@click.option(
+    "--for",
+    "purpose",
+    type=click.Choice(PURPOSES),
+    help="distribution is small and quick. inference is larger, and runs without being decoded "
+    "first. archive is the smallest.  [default: distribution]",
+)
+@click.option(
+    "--base",
+    metavar="BASE",
+    help="Store only the difference from this model, bundle or Hub id, or from the best in this "
+    "folder of bundles. Implies --for archive. If MODEL is a delta, its base is sought here too.",
+)
+@click.option("--only", type=click.Choice(["mlp"]), help="Encode only MLP and expert matrices.")
+@click.option("--config", type=PATH, metavar="FILE", help="A TOML preset. Options override it.")
+@click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="[default: the cores]")
+@revision_option
+@force_option
+@reporting(show.compressed)
+def compress(
+    model: str,
+    output: Path | None,
+    base: str | None,
+    config: Path | None,
+    revision: str | None,
+    force: bool,
+    **settings: Any,
+) -> Report:
+    """Compress MODEL into a bundle, and check it.
+
+    MODEL is a folder, a file of weights, a Hub id, or a bundle to convert to another kind.
+    """
+    from unweight.archive import compress, reports, sources
+    from unweight.bundle import presets, reader
+    from unweight.checkpoint import hub
+
+    preset = presets.read_preset(config) if config else presets.Preset()
+    makes_delta = base is not None and settings["purpose"] in (None, "archive")
+    if makes_delta:
+        settings["purpose"] = "archive"
+    preset = dataclasses.replace(preset, **{k: v for k, v in settings.items() if v is not None})
+    if base is not None and not makes_delta and not sources.is_delta(model, revision):
+        raise click.UsageError(f"--base makes an archive, and not --for {preset.purpose}")
+    location = hub.locate(model, revision)
+    output = output or Path(f"{sources.name_of(location)}.{preset.purpose}")
+    source = sources.open_source(location, output, base, preset.threads)
+    with progress_bars() as progress:
+        against = None
+        if base is not None and makes_delta:
+            against = sources.open_new_base(base, source, output, progress)
+        if isinstance(source, reader.BundledModel):
+            source.bundle.check_base(progress)
+        written = compress.compress(source, output, preset, force, progress, against)
+    return reports.summarize(written)

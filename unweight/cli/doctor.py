@@ -1,0 +1,25 @@
+"""`unweight doctor`."""
+
+import click
+
+from unweight.cli import show
+from unweight.cli.console import Report, reporting
+from unweight.errors import UnweightError
+
+
+@click.command()
+@reporting(show.diagnosed)
+def doctor() -> Report:
+    """Say which kernels run on this machine, and why.
+
+    Each GPU's self-checks are run again, and their cached verdicts replaced.
+    """
+    from unweight import _native
+    from unweight.cuda import selection
+    from unweight.cuda.build import binaries
+
+    report: Report = {"cpu": _native.active_isa(), "cache": str(binaries.cache_folder())}
+    try:
+        return report | {"gpus": list(selection.diagnose()), "no_gpu": None}
+    except UnweightError as error:
+        return report | {"gpus": [], "no_gpu": str(error)}

@@ -1,0 +1,48 @@
+"""The options that several commands share."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from unweight.files.names import MANIFEST_NAME
+
+if TYPE_CHECKING:
+    from unweight.checkpoint.hub import Location
+
+
+PATH = click.Path(path_type=Path, readable=False)  # A bad path is bad input, not wrong usage.
+
+revision_option = click.option("--revision", help="The branch, tag or commit of a Hub id.")
+force_option = click.option("--force", is_flag=True, help="Replace an earlier output.")
+moved_base_option = click.option(
+    "--base",
+    metavar="BASE",
+    help="Where to look first for a delta's base: a model, a bundle or a folder of bundles.",
+)
+device_option = click.option(
+    "--device",
+    "device_map",
+    default="cpu",
+    show_default=True,
+    metavar="D",
+    help="cpu, cuda, cuda:N or auto.",
+)
+
+
+def parse_counts(context: click.Context, option: click.Parameter, text: str) -> list[int]:
+    if not re.fullmatch(r"\s*[1-9]\d*\s*([,x]\s*[1-9]\d*\s*)*", text):
+        raise click.BadParameter(f"expected positive integers, as in {option.default}")
+    return [int(number) for number in re.split("[,x]", text)]
+
+
+def fetch_bundle(bundle: str, revision: str | None, paths: Collection[str] = ()) -> "Location":
+    """Locate a bundle. From the Hub it gets only what those source files need, or all do."""
+    from unweight.bundle import reader
+    from unweight.checkpoint import hub
+
+    location = hub.locate(bundle, revision, select=lambda names: [MANIFEST_NAME])
+    reader.fetch_files(location, paths)
+    return location

@@ -1,0 +1,1 @@
+"""The bases of deltas: recording, resolving, choosing and protecting them."""

@@ -1,0 +1,1 @@
+"""Files, whatever they hold: reading them, atomic outputs, names, limits, digests and progress."""

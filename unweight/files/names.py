@@ -1,0 +1,87 @@
+"""What a file or a tensor is for, judged by its name."""
+
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+
+MANIFEST_NAME = "unweight.json"
+CONTAINER_NAME = "unweight-{:05}.safetensors"
+STAGING_SUFFIX = ".unweight-partial"
+
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+EXPORT_SUFFIXES = (".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite")
+_TENSOR_SUFFIXES = (*PICKLE_SUFFIXES, *EXPORT_SUFFIXES)
+
+# What transformers and diffusers read beside the weights: configs, vocabularies, templates, code.
+_LOADED = re.compile(r".*\.(?:json|txt|jinja|py|codes|spm|tiktoken|model(?:\.v\d+)?)")
+_OWN_NAME = re.compile(r"unweight\.json|unweight-\d{5,}\.safetensors", re.IGNORECASE)
+_TENSOR_ROLES = {
+    "mlp": r"(^|[._])(mlp|ffn?|feed_?forward|experts?|moe|fc[12]|linear[12]|DenseReluDense)[._]"
+    r"|\.intermediate\.dense\.|\d\.output\.dense\.",
+    "attention": r"attn|attention",
+    "embedding": r"embed|lm_head|(^|\.)(wte|wpe|shared)\.",
+}
+
+
+def is_weights(path: str) -> bool:
+    name = PurePosixPath(path).name
+    # macOS leaves "._" twins on external drives: they are named like weights but hold none.
+    return name.endswith(".safetensors") and not name.startswith("._")
+
+
+def is_named_as_tensors(path: str) -> bool:
+    """Whether a file has the ending of a format of weights that is not safetensors."""
+    return path.lower().endswith(_TENSOR_SUFFIXES)
+
+
+def is_read_by_loaders(path: str) -> bool:
+    return bool(_LOADED.fullmatch(path))
+
+
+def model_name(name: str) -> str:
+    """A bundle's name without the ending that `compress` gave it."""
+    return re.sub(r"\.(distribution|inference|archive)$", "", name)
+
+
+def is_bundle_part(path: str) -> bool:
+    return bool(_OWN_NAME.fullmatch(path))
+
+
+def holds_bundle(names: Collection[str]) -> bool:
+    """Whether a folder with these files is a bundle. Either file is enough, if it is damaged."""
+    at_top = (name for name in names if "/" not in name)
+    return CONTAINER_NAME.format(1) in names or (
+        MANIFEST_NAME in names and not any(name.endswith(".safetensors") for name in at_top)
+    )
+
+
+def is_bundle(folder: Path) -> bool:
+    """Whether `folder` is a bundle, even a damaged one. One that cannot be listed is not."""
+    try:
+        return holds_bundle(os.listdir(folder))
+    except OSError:
+        return False
+
+
+def lies_loose(path: str) -> bool:
+    """Whether a side file can lie in a bundle under its own name, and not inside a container.
+
+    It cannot if a hub would rewrite or skip it, or if a stock loader would take it for weights.
+    """
+    parts = path.lower().split("/")
+    return not (
+        any(part.startswith(".") for part in parts)
+        or parts[-1] == "readme.md"
+        or parts[-1].endswith((".index.json", *_TENSOR_SUFFIXES))
+        or is_bundle_part(parts[0])
+    )
+
+
+def tensor_role(name: str, dimensions: int) -> str:
+    """One of mlp, attention, embedding and other. Only matrices get the first three."""
+    if dimensions >= 2 and not name.endswith("bias"):
+        for role, pattern in _TENSOR_ROLES.items():
+            if re.search(pattern, name, re.IGNORECASE):
+                return role
+    return "other"
