@@ -20,10 +20,13 @@ def ask(text):
     return [{"role": "user", "content": text}]
 
 
-def send(port, body=None, path=CHAT, kind="application/json", authorization=f"Bearer {KEY}"):
+def send(
+    port, body=None, path=CHAT, kind="application/json", authorization=f"Bearer {KEY}", host=None
+):
     """A connection on which a POST was sent, or a GET if there is no body."""
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
     headers = {"Content-Type": kind} | ({"Authorization": authorization} if authorization else {})
+    headers |= {"Host": host} if host else {}
     body = json.dumps(body) if isinstance(body, dict) else body
     connection.request("GET" if body is None else "POST", path, body, headers)
     return contextlib.closing(connection)
@@ -51,9 +54,9 @@ def wait_until(condition):
 
 
 @contextlib.contextmanager
-def serving(text_model, send_buffer_bytes=None):
+def serving(text_model, send_buffer_bytes=None, access=(KEY,)):
     """Yields the server and its port."""
-    server = Server(ChatServer(text_model, "smol", KEY))
+    server = Server(ChatServer(text_model, "smol", *access))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         if send_buffer_bytes:
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, send_buffer_bytes)

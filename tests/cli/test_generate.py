@@ -9,6 +9,7 @@ import transformers
 from click.testing import CliRunner
 
 from unweight.cli import main, text_model
+from unweight.integrations.transformers.text import generation, prompts
 from unweight.integrations.transformers.text.generation import TextModel
 
 from chat_models import save_chat_model, save_reasoner, tiny_model, tiny_tokenizer
@@ -198,6 +199,21 @@ def test_a_plain_model_and_each_kind_of_bundle_answer_alike(cli, tiny, tmp_path)
 def test_an_answer_ends_at_the_context(cli, tiny, calls):
     assert "cut at the model's context of 160" in cli("generate", tiny, "x" * 130).stderr
     assert calls[0][1].new_tokens == 5
+
+
+def test_an_answer_has_no_other_limit(cli, tmp_path, monkeypatch):
+    save_chat_model(tmp_path / "model", num_hidden_layers=1, max_position_embeddings=200)
+    report = cli.json("generate", "model", "Hi")
+    assert report["new_tokens"] == 200 - report["prompt_tokens"] > 128
+    monkeypatch.setattr(prompts, "context_tokens", lambda config: None)
+    monkeypatch.setattr(generation, "DEFAULT_NEW_TOKENS", 3)
+    assert "was cut at 3 tokens; set --max-new-tokens" in cli("generate", "model", "Hi").stderr
+
+
+def test_a_system_message_that_the_template_drops_is_refused(cli, tmp_path):
+    save_chat_model(tmp_path / "model", "{{ messages[-1].content }}")
+    for args in (["generate", "model", "Hi"], ["chat", "model"]):
+        assert "leaves out message 1, the system's" in cli.error(*args, "--system", "S")
 
 
 @pytest.mark.parametrize("command", ["generate", "chat"])

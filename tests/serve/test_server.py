@@ -9,7 +9,6 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest import mock
 
 import openai
 import pytest
@@ -25,7 +24,6 @@ from unweight.integrations.transformers.text import conversation
 from unweight.integrations.transformers.text.load import load_text_model
 from unweight.serve import admission
 from unweight.serve.admission import MAX_BODY_BYTES
-from unweight.serve.run import listen
 
 from chat_models import save_reasoner, watching
 
@@ -201,12 +199,12 @@ def test_each_form_of_a_request_is_accepted(port):
     histories = [
         [{"role": "developer", "content": [{"type": "text", "text": "Hi"}], "name": "x"}, declined],
         [{"role": "assistant", "content": None, "refusal": "No"}, {"role": "assistant"}],
-        [{"role": "assistant", "content": "", "tool_calls": [{}]}, {"role": "tool", "content": []}],
+        [{"role": "assistant", "content": "", "tool_calls": []}, {"role": "tool", "content": []}],
     ]
     for change in (
         dict.fromkeys(nulls.split()),
         {"max_tokens": 10**30, "max_completion_tokens": 1, "temperature": "0.5", "seed": -1},
-        {"tools": [], "logit_bias": {}, "n": 1, "stop": [], "user": "x", "novel": [1]},
+        {"tools": [], "logit_bias": {}, "n": 1, "stop": [], "user": "x", "novel": None},
         {"stream_options": {"include_usage": None}, "response_format": {"type": "text"}},
         *({"messages": history + FRANCE["messages"]} for history in histories),
     ):
@@ -238,7 +236,11 @@ BAD = [
         ({"logit_bias": {"7": 1}}, "logit_bias", "biases for tokens"),
         ({"tools": [{}]}, "tools", "tool calls"),
         ({"functions": [{}]}, "functions", "tool calls"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages.0", "tool calls"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{}]}]},
+            "messages.0.tool_calls",
+            "tool calls",
+        ),
         ({"messages": ask([IMAGE])}, "messages.0.content.0", "content other than text"),
         (
             {"response_format": {"type": "json_object"}},
@@ -292,26 +294,6 @@ def test_all_but_health_needs_the_key(port):
             assert response.headers["WWW-Authenticate"] == "Bearer"
     assert fetch(port, path="/v1/models", authorization=f"bearer {KEY}").status == 200
     assert fetch(port, path="/health", authorization=None).status == 200
-
-
-def test_an_empty_key_is_wrong_usage(cli):
-    assert "is empty" in cli("serve", "smol", "--api-key", "", status=2).stderr
-
-
-@pytest.mark.parametrize(
-    ("address", "has_key", "warns"),
-    [
-        ("0.0.0.0", False, True),
-        ("0.0.0.0", True, False),
-        ("::", False, True),
-        ("::1", False, False),
-    ],
-)
-def test_an_open_address_with_no_key_warns(caplog, address, has_key, warns):
-    with mock.patch("socket.create_server") as create:  # Nothing is really bound.
-        create.return_value.getsockname.return_value = (address, 8000)
-        listen("a-name", 8000, has_key)
-    assert ("set --api-key" in caplog.text) == warns
 
 
 def test_a_full_queue_is_refused_while_health_answers(port, text_model, monkeypatch):

@@ -1,24 +1,15 @@
 """`unweight chat`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from unweight.cli.console import one_line_errors
 from unweight.cli.text_model import answer_options, loading_options, locate_model, running
 
-if TYPE_CHECKING:
-    pass
-
 
 @click.command()
 @click.argument("bundle")
-@click.option(
-    "--max-new-tokens",
-    type=click.IntRange(min=1),
-    metavar="N",
-    help="For each answer.  [default: until the context is full]",
-)
 @answer_options
 @loading_options
 def chat(

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -13,9 +13,6 @@ from unweight.cli.console import Report, reporting, wants_json
 from unweight.cli.text_model import answer_options, loading_options, locate_model, running
 from unweight.errors import UnweightError
 from unweight.system import END_OF_INPUT_KEYS
-
-if TYPE_CHECKING:
-    pass
 
 logger = logging.getLogger(__name__)
 
@@ -37,16 +34,13 @@ def _read_prompt() -> str:
 @click.command()
 @click.argument("bundle")
 @click.argument("prompt", required=False)
-@click.option(
-    "--max-new-tokens", type=click.IntRange(min=1), default=128, show_default=True, metavar="N"
-)
 @answer_options
 @loading_options
 @reporting(show.generated)
 def generate(
     bundle: str,
     prompt: str | None,
-    max_new_tokens: int,
+    max_new_tokens: int | None,
     system: str | None,
     revision: str | None,
     **options: Any,
@@ -73,4 +67,7 @@ def generate(
     elif done.reasoning and not (done.text or done.is_complete):
         write("")
         logger.warning("the model was still reasoning; give it more with --max-new-tokens")
+    elif not (done.is_complete or max_new_tokens):
+        write("\n")
+        logger.warning(f"the answer was cut at {done.new_tokens} tokens; set --max-new-tokens")
     return dataclasses.asdict(done)

@@ -1,21 +1,27 @@
 """`unweight serve`."""
 
-from typing import TYPE_CHECKING, Any
+import os
+from typing import Any
 
 import click
 
 from unweight.cli.console import one_line_errors, plain
 from unweight.cli.text_model import loading_options, locate_model, running
 
-if TYPE_CHECKING:
-    pass
+_KEY_VARIABLE = "UNWEIGHT_API_KEY"
+
+
+def _check_filled(context: click.Context, option: click.Parameter, text: str) -> str:
+    """Refuse an empty value, since an unset shell variable must not leave the server open."""
+    if not text.strip():
+        raise click.BadParameter("is empty")
+    return text.strip()
 
 
 def _check_key(context: click.Context, option: click.Parameter, key: str | None) -> str | None:
-    # An unset shell variable must not leave the server open.
-    if key is not None and not key.strip():
-        raise click.BadParameter("is empty")
-    return key and key.strip()
+    if key is None:  # Click takes an empty variable for an unset one.
+        key = os.environ.get(_KEY_VARIABLE)
+    return None if key is None else _check_filled(context, option, key)
 
 
 @click.command()
@@ -25,12 +31,13 @@ def _check_key(context: click.Context, option: click.Parameter, key: str | None)
     default="127.0.0.1",
     show_default=True,
     metavar="H",
+    callback=_check_filled,
     help="With no --api-key, anyone who can reach it can use it.",
 )
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, metavar="N")
 @click.option(
     "--api-key",
-    envvar="UNWEIGHT_API_KEY",
+    envvar=_KEY_VARIABLE,
     show_envvar=True,
     metavar="KEY",
     callback=_check_key,
@@ -54,4 +61,4 @@ def serve(
             with running(location, needs_chat=True, keeps_cache=True, **options) as model:
                 model.check()
             click.echo(plain(f"Serving {name} at {base_url(host, listener)}"), err=True)
-            run_server(listener, model, name, api_key)
+            run_server(listener, model, name, api_key, host)

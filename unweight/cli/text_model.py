@@ -58,6 +58,12 @@ loading_options = _together(
     revision_option,
 )
 answer_options = _together(
+    click.option(
+        "--max-new-tokens",
+        type=click.IntRange(min=1),
+        metavar="N",
+        help="The longest answer.  [default: until it ends, or the context is full]",
+    ),
     click.option("--system", metavar="TEXT", help="Instructions that the model is to follow."),
     click.option(
         "--temperature",

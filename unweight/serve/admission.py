@@ -1,9 +1,11 @@
-"""Decides which requests get in: checks the API key, reads the body, and bounds the queue."""
+"""Decides which requests get in: checks the host and key, reads the body, and bounds the queue."""
 
 import asyncio
 import hashlib
 import hmac
+import ipaddress
 import os
+import re
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -25,11 +27,13 @@ class Admission:
     """ASGI middleware around the routes.
 
     A request takes its place in the queue only once its body is whole, so slow senders hold none.
+    `loopback_name` is the name that the server was bound by, or None if that is not on loopback.
     """
 
     _app: ASGIApp
 
-    def __init__(self, api_key: str | None) -> None:
+    def __init__(self, api_key: str | None, loopback_name: str | None) -> None:
+        self._loopback_name = loopback_name
         self._key_digest = None if api_key is None else _digest(os.fsencode(api_key))
         self._requests = 0
         self._uploads: dict[asyncio.Timeout, bytearray] = {}  # The oldest is first.
@@ -47,11 +51,14 @@ class Admission:
             self._drop(deadline)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] == "/health":
+        if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        asks = scope["method"] == "POST"
+        is_health = scope["path"] == "/health"
+        asks = scope["method"] == "POST" and not is_health
         try:
-            self._check_key(scope)
+            self._check_host(scope)
+            if not is_health:
+                self._check_key(scope)
             if asks:
                 scope[BODY] = await self._read_body(receive)
                 self._check_room()
@@ -62,6 +69,20 @@ class Admission:
             await self._respond(scope, receive, send)
         finally:
             self._requests -= asks
+
+    def _check_host(self, scope: Scope) -> None:
+        """A web page can point its own name at loopback, and only that name gives it away."""
+        if self._key_digest is not None or self._loopback_name is None:
+            return
+        for host in (value for header, value in scope["headers"] if header == b"host"):
+            name = re.sub(r":\d*$", "", host.decode("latin-1")).strip("[]").lower()
+            if not (name == self._loopback_name.lower() or _names_loopback(name)):
+                raise ApiError(
+                    403,
+                    "with no API key, this server answers only to localhost and loopback "
+                    "addresses; to reach it by another name, start it with UNWEIGHT_API_KEY set",
+                    code="invalid_host",
+                )
 
     def _check_key(self, scope: Scope) -> None:
         if self._key_digest is None:
@@ -131,6 +152,13 @@ class Admission:
         except asyncio.CancelledError:  # uvicorn's own end for such a client, at shutdown.
             if not self._is_closed:
                 raise
+
+
+def _names_loopback(name: str) -> bool:
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return name.removesuffix(".").rpartition(".")[2] == "localhost"
 
 
 def _reschedule(deadline: asyncio.Timeout, seconds: float | None) -> None:

@@ -25,9 +25,15 @@ Answer = AsyncGenerator[str | Generation, None]
 
 
 class ChatServer:
-    """Serves one model. `app` is the ASGI application."""
+    """Serves one model. `app` is the ASGI application, and `Admission` says who may use it."""
 
-    def __init__(self, model: TextModel, name: str, api_key: str | None = None) -> None:
+    def __init__(
+        self,
+        model: TextModel,
+        name: str,
+        api_key: str | None = None,
+        loopback_name: str | None = "localhost",
+    ) -> None:
         self._model, self._name = model, name
         self._card = {
             "id": name,
@@ -40,7 +46,7 @@ class ChatServer:
         # Requests wait here and not in the worker's queue, which would keep those that left.
         self._turn = asyncio.Lock()
         self._is_closed = asyncio.Event()
-        self._admission = Admission(api_key)
+        self._admission = Admission(api_key, loopback_name)
         self.app = FastAPI(openapi_url=None)
         self.app.add_middleware(self._admission.around)
         self.app.get("/health")(self._report_health)
@@ -99,13 +105,14 @@ class ChatServer:
         try:
             chat = parse_request(body)
             self._check_name(chat.model)
-            prompt = self._model.encode_chat([message.for_template() for message in chat.messages])
+            messages = [message.for_template() for message in chat.messages]
+            prompt = self._model.encode_chat(messages, chat.chat_template_kwargs)
         except BadPrompt as error:
             code = "context_length_exceeded" if isinstance(error, ContextFull) else None
             raise ApiError(400, f"messages: {error}", param="messages", code=code) from None
         finally:
             body.clear()
-        chat.messages.clear()
+        chat.messages, chat.chat_template_kwargs = [], None
         return chat, prompt
 
     async def _answer(self, request: Request, chat: ChatRequest, prompt: list[int]) -> Answer:

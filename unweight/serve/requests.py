@@ -1,4 +1,4 @@
-"""Reads a chat request, and checks what it may say. Fields that are not named here are ignored."""
+"""Reads a chat request, and checks the fields that the server follows."""
 
 import json
 import re
@@ -7,7 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
+from unweight.integrations.transformers.text.chat_template import RESERVED_VARIABLES
 from unweight.integrations.transformers.text.sampling import Sampling
+from unweight.serve.fields import refuse_others, unsupported
 from unweight.serve.replies import ApiError
 
 Stop = Annotated[str, Field(max_length=1000)]
@@ -15,23 +17,6 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 Count = Annotated[int, Field(ge=1)]
 # Stops at a list's first bad item, or a million of them would make a million errors.
 _FIRST_FAULT = Field(fail_fast=True)
-# Fields that ask for what this server lacks: what that is, and the values that do not ask for it.
-# To ignore them would be to answer another question than the one that was asked.
-_REFUSED: dict[str, tuple[str, tuple[Any, ...]]] = {
-    "n": ("several answers to one request", (1,)),
-    "logprobs": ("log probabilities", (False,)),
-    "logit_bias": ("biases for tokens", ({},)),
-    "tools": ("tool calls", ([],)),
-    "functions": ("tool calls", ([],)),
-}
-
-
-def _unsupported(param: str, feature: str) -> ApiError:
-    message = (
-        f"{param}: this server does not support {feature}; "
-        "for that, serve the model with vLLM and Unweight's plug-in"
-    )
-    return ApiError(400, message, param=param, code="unsupported_parameter")
 
 
 # A body can hold over 100,000 of these, so they have slots and are not pydantic's models.
@@ -59,8 +44,12 @@ Part = Annotated[TextPart | RefusalPart, Field(discriminator="type")]
 class Message:
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Annotated[list[Part], _FIRST_FAULT] | None = None
-    refusal: Any = None
-    reasoning_content: Any = None
+    refusal: str | None = None
+    # The template decides what becomes of these.
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    name: str | None = None
+    tool_call_id: str | None = None
 
     def __post_init__(self) -> None:
         if self.content is None and self.role != "assistant":
@@ -68,14 +57,16 @@ class Message:
 
     def for_template(self) -> dict[str, str]:
         """This message with its content as one text, and a role that templates know."""
-        if isinstance(self.content, list):
-            text = "".join(part.text for part in self.content)
-        else:
-            text = str(self.refusal or "") if self.content is None else self.content
-        message = {"role": "system" if self.role == "developer" else self.role, "content": text}
-        if isinstance(self.reasoning_content, str):  # The template decides whether it stays.
-            message["reasoning_content"] = self.reasoning_content
-        return message
+        content = self.content or ""
+        text = content if isinstance(content, str) else "".join(part.text for part in content)
+        message = {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": text + (self.refusal or ""),
+            "reasoning_content": self.reasoning or self.reasoning_content,
+            "name": self.name,
+            "tool_call_id": self.tool_call_id,
+        }
+        return {key: value for key, value in message.items() if value is not None}
 
 
 class StreamOptions(BaseModel):
@@ -95,11 +86,16 @@ class ChatRequest(BaseModel):
     max_completion_tokens: Count | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    # Logits are multiplied and divided by it, and must stay finite.
+    repetition_penalty: Annotated[float, Field(ge=1e-3, le=1e3)] | None = None
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=16), _FIRST_FAULT] | None = None
     response_format: PlainText | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
     @property
     def stops(self) -> list[str]:
@@ -107,9 +103,7 @@ class ChatRequest(BaseModel):
 
     @property
     def sampling(self) -> Sampling:
-        return Sampling(
-            self.temperature, self.top_p, self.seed, self.frequency_penalty, self.presence_penalty
-        )
+        return Sampling(**self.model_dump(include=set(Sampling.__dataclass_fields__)))
 
 
 def parse_request(body: bytearray) -> ChatRequest:
@@ -121,28 +115,35 @@ def parse_request(body: bytearray) -> ChatRequest:
         raise ApiError(400, f"the body: Invalid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise ApiError(400, "the body: must be a JSON object")
-    _refuse_unsupported(fields)
     try:
-        return ChatRequest.model_validate(fields)
+        request = ChatRequest.model_validate(fields)
     except ValidationError as error:
-        faults = error.errors(include_input=False)
-    fault = max(faults, key=lambda fault: len(fault["loc"]))
+        raise _explain(error) from None
+    _refuse_ignored(fields)
+    return request
+
+
+def _explain(error: ValidationError) -> ApiError:
+    fault = max(error.errors(include_input=False), key=lambda fault: len(fault["loc"]))
     # The other steps name the member of a union that was tried.
     steps = [step for step in map(str, fault["loc"]) if not re.search(r"\[|\bstr$", step)]
     param = ".".join(steps)
     if fault["type"] == "union_tag_invalid":
-        raise _unsupported(param, "content other than text")
+        return unsupported(param, "content other than text")
     if param == "response_format.type" and fault["type"] == "literal_error":
-        raise _unsupported(param, "structured answers, such as JSON")
-    raise ApiError(400, f"{param}: {fault['msg'].removeprefix('Value error, ')}", param=param)
+        return unsupported(param, "structured answers, such as JSON")
+    return ApiError(400, f"{param}: {fault['msg'].removeprefix('Value error, ')}", param=param)
 
 
-def _refuse_unsupported(fields: dict[str, Any]) -> None:
-    for name, (feature, harmless) in _REFUSED.items():
-        if fields.get(name) not in (None, *harmless):
-            raise _unsupported(name, feature)
-    messages = fields.get("messages")
-    for index, message in enumerate(messages if isinstance(messages, list) else ()):
-        is_empty = isinstance(message, dict) and message.get("content") is None
-        if is_empty and (message.get("tool_calls") or message.get("function_call")):
-            raise _unsupported(f"messages.{index}", "tool calls")
+def _refuse_ignored(fields: dict[str, Any]) -> None:
+    """Refuse what a valid request holds beside the fields above, at any depth."""
+    refuse_others(fields, ChatRequest.model_fields)
+    refuse_others(fields.get("stream_options"), StreamOptions.model_fields, "stream_options.")
+    refuse_others(fields.get("response_format"), PlainText.model_fields, "response_format.")
+    for index, message in enumerate(fields["messages"]):
+        refuse_others(message, Message.__dataclass_fields__, f"messages.{index}.")
+        content = message.get("content")
+        for number, part in enumerate(content if isinstance(content, list) else ()):
+            refuse_others(part, ("type", part["type"]), f"messages.{index}.content.{number}.")
+    for name in sorted(RESERVED_VARIABLES.intersection(fields.get("chat_template_kwargs") or ())):
+        raise unsupported(f"chat_template_kwargs.{name}", "this name for a template's variable")

@@ -25,13 +25,16 @@ def listen(host: str, port: int, has_key: bool) -> socket.socket:
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (")[0]
         raise UnweightError(f"{host}:{port}: {cause}; choose another --host or --port") from None
-    address = listener.getsockname()[0]
-    if not (has_key or ipaddress.ip_address(address).is_loopback):
+    if not (has_key or _is_on_loopback(listener)):
         logger.warning(
-            f"{address}: anyone who can reach this address can use the model; "
+            f"{listener.getsockname()[0]}: anyone who can reach this address can use the model; "
             "set --api-key or UNWEIGHT_API_KEY"
         )
     return listener
+
+
+def _is_on_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
 def base_url(host: str, listener: socket.socket) -> str:
@@ -66,6 +69,10 @@ class Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def run_server(listener: socket.socket, model: TextModel, name: str, api_key: str | None) -> None:
+def run_server(
+    listener: socket.socket, model: TextModel, name: str, api_key: str | None, host: str
+) -> None:
+    """Serve until interrupted. `host` is the name that `listener` was bound by."""
+    loopback_name = host if _is_on_loopback(listener) else None
     with contextlib.suppress(KeyboardInterrupt):
-        Server(ChatServer(model, name, api_key)).run([listener])
+        Server(ChatServer(model, name, api_key, loopback_name)).run([listener])

@@ -45,9 +45,8 @@ def prompt_of(source, messages=MESSAGES):
         *(by_role(role, STRING, PARTS) for role in ROLES[:4]),
     ],
 )
-def test_each_role_gets_the_shape_that_the_template_reads(body, caplog):
+def test_each_role_gets_the_shape_that_the_template_reads(body):
     assert prompt_of(each_message(body)) == "text 0;text 1;text 2;text 3;text 4;"
-    assert not caplog.text
 
 
 @pytest.mark.parametrize(
@@ -58,13 +57,35 @@ def test_a_template_that_drops_the_users_text_is_refused(source):
         prompt_of(source)
 
 
-def test_a_dropped_role_is_warned_of_once_and_only_when_it_is_used(caplog):
-    template = ChatTemplate(tiny_tokenizer(), each_message(by_role("system", "", STRING)))
-    template.encode(MESSAGES[1:], None)
-    assert not caplog.messages
-    for _ in range(2):
-        template.encode(MESSAGES, None)
-    assert caplog.messages == ["the model's chat template leaves out system messages"]
+SYSTEM, USER, ASSISTANT = MESSAGES[:3]
+
+
+@pytest.mark.parametrize(
+    ("source", "kept", "dropped", "cause"),
+    [
+        (each_message(by_role("system", "", STRING)), [USER], [SYSTEM, USER], "1, the system's"),
+        (each_message(by_role("tool", "", PARTS)), MESSAGES[:3], MESSAGES, "4, the tool's"),
+        (
+            each_message("{{ m.content if loop.first or m.role != 'system' }}"),
+            [SYSTEM, USER, SYSTEM | {"content": " "}],
+            [SYSTEM, USER, SYSTEM],
+            "3, the system's",
+        ),
+        ("{{ messages[-1].content }}", [USER], [USER, ASSISTANT, USER], "1, the user's"),
+        (each_message("{{ m.content[:30] }}"), [USER], [USER | {"content": "x" * 31}], "1, the"),
+    ],
+    ids=["system", "tool", "a second system", "history", "a long text's end"],
+)
+def test_a_message_that_the_template_drops_is_refused(source, kept, dropped, cause):
+    assert USER["content"] in prompt_of(source, kept)
+    with pytest.raises(BadPrompt, match=f"leaves out message {cause}"):
+        prompt_of(source, dropped)
+
+
+def test_a_template_may_trim_a_text_and_cut_out_past_reasoning():
+    source = each_message("{{ m.content.split('</think>')[-1] | trim | upper | tojson }}")
+    messages = [USER | {"content": " a\n"}, ASSISTANT | {"content": "<think>b</think>c"}, USER]
+    assert prompt_of(source, messages) == '"A";"C";"TEXT 1";'
 
 
 def test_a_role_that_the_template_forbids_is_refused_only_when_it_is_used():

@@ -2,9 +2,12 @@
 
 Some templates read a message's content as a string, and others as a list of parts. Given the wrong
 one, most write nothing and raise nothing. So the shape is found by trial, with a marker.
+Markers also show that each message of a conversation reaches the prompt.
 """
 
-import logging
+import contextlib
+import inspect
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,9 +18,12 @@ from unweight.errors import UnweightError
 from unweight.integrations.transformers.text import prompts
 from unweight.integrations.transformers.text.prompts import BadPrompt, Messages
 
-logger = logging.getLogger(__name__)
-
 Shape = Callable[[str], Any]
+
+# A variable of one of these names would not reach the template, and would steer its rendering.
+RESERVED_VARIABLES = frozenset(
+    inspect.signature(transformers.PreTrainedTokenizerBase.apply_chat_template).parameters
+) | {"messages", "conversations"}
 
 _SHAPES: tuple[Shape, ...] = (str, lambda text: [{"type": "text", "text": text}])
 _MARKER = "30517578125"  # Digits, which no filter of case or of markup changes.
@@ -37,30 +43,47 @@ class ChatTemplate:
         """Raises `BadPrompt` if a user's message cannot reach the prompt."""
         self._tokenizer, self.source, self._adds_bos = tokenizer, source, adds_bos
         self._shapes: dict[str, Shape] = {}
-        self._dropped_roles: set[str] = set()
         self._shapes["user"] = self._find_shape("user")
         for role in list(_TRIALS)[1:]:
-            try:
+            # `encode` refuses such a message, to whoever sends one.
+            with contextlib.suppress(BadPrompt):
                 self._shapes[role] = self._find_shape(role)
-            except _Dropped:
-                self._dropped_roles.add(role)
-            except BadPrompt:
-                pass  # It will say so itself, to whoever sends such a message.
 
-    def encode(self, messages: Messages, context: int | None) -> list[int]:
+    def encode(
+        self, messages: Messages, context: int | None, variables: dict[str, Any] | None = None
+    ) -> list[int]:
         """The tokens of `messages` and of an answer's opening, if they leave room in `context`."""
         if context and len(messages) > context:  # Each takes a token, and much memory to render.
             raise prompts.too_long(f"over {context}", context)
-        shaped = self._shaped(messages, self._shapes["user"])
-        prompts.check_text(self._tokenizer, self._apply(shaped, tokenize=False), context)
-        for role in self._dropped_roles & {message["role"] for message in messages}:
-            self._dropped_roles.remove(role)
-            logger.warning(f"the model's chat template leaves out {role} messages")
+        shaped, variables = self._shaped(messages, self._shapes["user"]), variables or {}
+        text = self._apply(shaped, tokenize=False, **variables)
+        prompts.check_text(self._tokenizer, text, context)
+        self._check_each_arrives(messages, variables)
         # A tokenizer can be set to keep control tokens out of messages, and needs them for that.
-        tokens = self._apply(shaped, return_dict=False, tokenizer_kwargs={"verbose": False})
+        options = {"return_dict": False, "tokenizer_kwargs": {"verbose": False}}
+        tokens = self._apply(shaped, **options, **variables)
         if self._adds_bos and tokens[:1] != [self._tokenizer.bos_token_id]:
             tokens = [self._tokenizer.bos_token_id, *tokens]
         return prompts.check_tokens(tokens, context)
+
+    def _check_each_arrives(self, messages: Messages, variables: dict[str, Any]) -> None:
+        """Raise if the template drops a message, as many do for its role or for its place.
+
+        The text itself cannot be looked for, since templates trim it and cut out past reasoning.
+        """
+        texts = {i: m["content"] for i, m in enumerate(messages) if m["content"].strip()}
+        marked = [
+            message | {"content": f"{texts[i]}{_MARKER}{i}."} if i in texts else message
+            for i, message in enumerate(messages)
+        ]
+        text = self._apply(self._shaped(marked, self._shapes["user"]), tokenize=False, **variables)
+        found = set(re.findall(rf"{_MARKER}(\d+)\.", text))
+        for index in (i for i in texts if str(i) not in found):
+            role = messages[index]["role"]
+            cure = "; put its text in a user message" if role in ("system", "tool") else ""
+            raise BadPrompt(
+                f"the model's chat template leaves out message {index + 1}, the {role}'s{cure}"
+            )
 
     def _find_shape(self, role: str) -> Shape:
         """The first shape in which a marker from `role` reaches the prompt."""
@@ -78,7 +101,7 @@ class ChatTemplate:
                 except BadPrompt as error:
                     failures.append(error)
                 else:
-                    failures.insert(0, _Dropped(f"the chat template leaves out the {role}'s text"))
+                    failures.insert(0, BadPrompt(f"the chat template leaves out the {role}'s text"))
         raise failures[0]
 
     def _shaped(self, messages: Messages, otherwise: Shape) -> list[dict[str, Any]]:
@@ -94,10 +117,6 @@ class ChatTemplate:
             )
         except Exception as error:  # A template is a program, and can raise anything.
             raise BadPrompt(f"the model's chat template refuses the messages: {error}") from None
-
-
-class _Dropped(BadPrompt):
-    """The template raised nothing, and the marker is not in what it wrote."""
 
 
 def read_chat_template(folder: Path, config: Any, tokenizer: Any) -> ChatTemplate | None:

@@ -83,10 +83,12 @@ class TextModel:
                 model, in_chunks=self._in_chunks, keeps_cache=keeps_cache and not exact
             )
 
-    def encode_chat(self, messages: prompts.Messages) -> list[int]:
-        """The tokens of a conversation, for a model with a chat template."""
+    def encode_chat(
+        self, messages: prompts.Messages, variables: dict[str, Any] | None = None
+    ) -> list[int]:
+        """The tokens of a conversation, by the chat template, which also gets `variables`."""
         assert self.template
-        return self.template.encode(messages, self.context_tokens)
+        return self.template.encode(messages, self.context_tokens, variables)
 
     def encode_prompt(self, prompt: str, system: str | None = None) -> list[int]:
         """The tokens of a question, or with no chat template of a text to continue."""
@@ -126,7 +128,9 @@ class TextModel:
         limits = filter(None, (max_new_tokens, self._free_tokens(len(prompt))))
         limit, sampling = min(limits, default=DEFAULT_NEW_TOKENS), sampling or Sampling()
         config = self.model.generation_config
-        settings = self._settings | sampling.settings(config, len(prompt))
+        # An encoder takes the prompt, and leaves only a start token before the answer.
+        lead = 1 if self.model.config.is_encoder_decoder else len(prompt)
+        settings = self._settings | sampling.settings(config, lead)
         ends = _end_tokens(self.model, self.tokenizer)
         settings |= {"max_new_tokens": limit, "eos_token_id": ends or None}
         answer = Answer(write, self._format and self._format.parser_after(prompt))

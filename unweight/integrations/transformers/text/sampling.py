@@ -16,24 +16,30 @@ _BY_SCORE_ALONE = (TopKLogitsWarper, TopPLogitsWarper, MinPLogitsWarper)
 
 @dataclass(frozen=True)
 class Sampling:
-    """The sampling settings of OpenAI's interface. One that is None follows the model's config."""
+    """The sampling settings that a user may give. One that is None follows the model's config."""
 
     temperature: float | None = None
     top_p: float | None = None
     seed: int | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
+    top_k: int | None = None  # 0 and -1 set no limit.
+    min_p: float | None = None
+    repetition_penalty: float | None = None
 
     def settings(self, config: Any, prompt_tokens: int) -> dict[str, Any]:
         """The arguments of `generate` that apply these settings over a generation config."""
-        settings: dict[str, Any] = {}
-        temperature = config.temperature if self.temperature is None else self.temperature
+        given = {"temperature": self.temperature, "top_p": self.top_p, "min_p": self.min_p}
+        settings: dict[str, Any] = {name: float(x) for name, x in given.items() if x is not None}
+        if self.top_k is not None:
+            settings["top_k"] = max(self.top_k, 0)
+        temperature = settings.get("temperature", config.temperature)
         if (temperature is not None and temperature < MIN_TEMPERATURE) or self.top_p == 0:
-            settings["do_sample"] = False
-        elif self.temperature is not None or self.top_p is not None:
-            given = {"temperature": temperature, "top_p": self.top_p}
-            settings = {name: float(value) for name, value in given.items() if value is not None}
+            settings = {"do_sample": False}
+        elif settings:
             settings["do_sample"] = True
+        if self.repetition_penalty is not None:
+            settings["repetition_penalty"] = float(self.repetition_penalty)
 
         def penalise(ids: Tensor, scores: Tensor) -> Tensor:
             counts = torch.bincount(ids[0, prompt_tokens:], minlength=scores.shape[-1])
