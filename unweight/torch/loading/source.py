@@ -1,6 +1,8 @@
 """Opens a bundle or a plain folder for loading, and picks the files that make up one model."""
 
+import codecs
 import copy
+import json
 import os
 import posixpath
 from collections.abc import Collection, Iterator
@@ -17,11 +19,12 @@ from unweight.checkpoint.folder import index_shards
 from unweight.errors import UnweightError
 from unweight.files.limits import MAX_HEADER_BYTES
 from unweight.files.local import InputFile
-from unweight.files.names import is_bundle, is_weights
+from unweight.files.names import is_bundle, is_bundle_part, is_named_as_tensors, is_weights
 from unweight.system import memory_bytes
 from unweight.torch.loading.tensors import StoredTensor, bundle_tensors, file_tensors
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
+ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _STEMS = ("model", "diffusion_pytorch_model")
 
@@ -30,8 +33,7 @@ class _BundleFiles:
     def __init__(
         self, root: Path, base: str | os.PathLike[str] | None, hub_options: dict[str, Any]
     ) -> None:
-        for_base = {key: value for key, value in hub_options.items() if key != "revision"}
-        self._bundle = Bundle(root, torch.get_num_threads(), base, hub_options=for_base)
+        self._bundle = Bundle(root, torch.get_num_threads(), base, hub_options=hub_options)
         self._files = {file.path: file for file in self._bundle.manifest.files}
         if not self.other_weights():
             raise UnweightError(f"{root}: {repo_files.explain_no_weights(list(self._files))}")
@@ -49,6 +51,11 @@ class _BundleFiles:
 
     def tensors(self, path: str) -> dict[str, StoredTensor]:
         return bundle_tensors(self._bundle, self._files[path])
+
+    def is_added(self, path: str) -> bool:
+        """Whether a file in the bundle's folder was put there after the bundle was written."""
+        file = self._files.get(path)
+        return not is_bundle_part(path) and not (file and file.kind == "loose")
 
     def check_loose(self, folder: str) -> None:
         for path, file in self._files.items():
@@ -79,6 +86,9 @@ class _PlainFiles:
     def tensors(self, path: str) -> dict[str, StoredTensor]:
         return file_tensors(InputFile(self._root / path))
 
+    def is_added(self, path: str) -> bool:
+        return False
+
     def check_loose(self, folder: str) -> None:
         """Does nothing, as a plain folder has no checksums."""
 
@@ -94,16 +104,33 @@ class Source:
         self.variant: str | None = options.pop("variant", None)
         select = partial(repo_files.to_load, subfolder=self._subfolder, variant=self.variant)
         hub_options = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
-        self._root = hub.locate(given, select=select, **hub_options).path
+        # How to reach the Hub for another repository, such as an adapter's base.
+        self.hub_access = {key: value for key, value in hub_options.items() if key != "revision"}
+        location = hub.locate(given, select=select, **hub_options)
+        self._root, self._left_on_hub = location.path, list(location.skipped)
         base = options.pop("base", None)
         self.is_bundle = is_bundle(self._root) or not self._root.is_dir()
         if base is not None and not self.is_bundle:
             raise UnweightError(f"{self._root}: is not a bundle, so it has no base")
         self._files = (
-            _BundleFiles(self._root, base, hub_options)
+            _BundleFiles(self._root, base, self.hub_access)
             if self.is_bundle
             else _PlainFiles(self._root)
         )
+        self._refuse_added_weights()
+
+    def _refuse_added_weights(self) -> None:
+        """Weights or an adapter that were saved into a bundle's folder would be passed over."""
+        on_disk = (posixpath.join(self._subfolder, path.name) for path in self.folder.glob("*"))
+        for path in sorted({*on_disk, *self._left_on_hub}):
+            folder, name = posixpath.split(path)
+            is_model = is_weights(name) or is_named_as_tensors(name) or name == ADAPTER_CONFIG
+            is_here = folder == self._subfolder and not name.startswith(".")
+            if is_model and is_here and self._files.is_added(path):
+                raise UnweightError(
+                    f"{self.folder}: is a bundle, and {name} was saved into it afterwards; move "
+                    "what was saved to a folder of its own, and load that"
+                )
 
     @property
     def folder(self) -> Path:
@@ -119,6 +146,7 @@ class Source:
         """The model in a folder inside this one, as a pipeline has."""
         part = copy.copy(self)
         part._subfolder = posixpath.join(self._subfolder, name)
+        part._refuse_added_weights()
         return part
 
     def check_side_files(self) -> None:
@@ -128,17 +156,37 @@ class Source:
     def tensors(self, files: Collection[str] = ()) -> dict[str, StoredTensor]:
         """The tensors of the model, or of these files or shard indexes, by name."""
         found: dict[str, StoredTensor] = {}
-        shards = [shard for name in files or self._weight_files() for shard in self._shards(name)]
-        for name in shards:
-            if name not in self.names:
-                raise UnweightError(f"{self.folder / name}: is missing; finish the download")
-            tensors = self._files.tensors(posixpath.join(self._subfolder, name))
-            if twice := tensors.keys() & found.keys():
-                raise UnweightError(
-                    f"{self.folder}: has {min(twice)} in two files, and no index that picks one"
-                )
-            found |= tensors
+        for file in files or self._weight_files():
+            for shard in self._shards(file):
+                if shard not in self.names:
+                    raise UnweightError(f"{self.folder / shard}: is missing; finish the download")
+                tensors = self._files.tensors(posixpath.join(self._subfolder, shard))
+                self._check_replaced(file, shard, {n: found[n] for n in tensors if n in found})
+                found |= tensors
         return found
+
+    def _check_replaced(self, index: str, shard: str, earlier: dict[str, StoredTensor]) -> None:
+        """Let `shard` replace these tensors only where its index picks it.
+
+        transformers takes a name from the last shard that has it, whatever the index says. So if
+        the index picks an earlier one, with other values, either answer is wrong for someone.
+        """
+        if not earlier:
+            return
+        if index == shard:
+            raise UnweightError(
+                f"{self.folder}: has {min(earlier)} in two files, and no index that picks one"
+            )
+        text = self._files.read(posixpath.join(self._subfolder, index))
+        picks = json.loads(text.removeprefix(codecs.BOM_UTF8))["weight_map"]
+        tensors = self._files.tensors(posixpath.join(self._subfolder, shard))
+        for name, tensor in earlier.items():
+            is_superseded = posixpath.normpath(picks.get(name, "")) >= shard
+            if not is_superseded and not tensor.equals(tensors[name]):
+                raise UnweightError(
+                    f"{self.folder / shard}: has another {name} than the shard that {index} "
+                    "picks, and loaders differ on which they take; remove one of the two"
+                )
 
     def state_dict(self, tensors: dict[str, StoredTensor]) -> dict[str, Tensor]:
         """These tensors as a state dict, with the BF16 matrices still in their files."""
