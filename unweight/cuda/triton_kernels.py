@@ -58,25 +58,35 @@ def _weave(low, high):
 
 
 @triton.jit
+def _pairs(BLOCKS: tl.constexpr):
+    """A column with the number of its block for each pair of rows in that many blocks of 16 x 64.
+
+    Blocks and pairs share an axis. Given one each, Triton 3.6 deals the blocks out to the lanes of
+    a warp, and every weight then goes through shared memory to reach the tensor cores.
+    """
+    return tl.arange(0, BLOCKS * 8)[:, None] // 8
+
+
+@triton.jit
 def _table_of(matrix, slab):
     """Each slab's eight high bytes, as two words."""
-    words = matrix[2] + 2 * slab[:, None, None]
+    words = matrix[2] + 2 * slab
     return tl.load(words), tl.load(words + 1)
 
 
 @triton.jit
 def _rebuild(matrix, slab, table, step):
-    """Blocks of 16 x 64 weights, given each one's slab, table and step. See `_row_in_slab`.
+    """Blocks of 16 x 64 weights, given the slab, table and step of `_pairs`. See `_row_in_slab`.
 
     A step past the end reads nothing, and its weights are finite because their low bytes are zero.
     """
     low, high_parts, _, side_starts, side, rows, steps = matrix
-    slab, step = slab[:, None, None], step[:, None, None]
-    lane, slice_ = tl.arange(0, 32)[None, :, None], tl.arange(0, 4)[None, None, :]
+    BLOCKS: tl.constexpr = slab.shape[0] // 8
+    pair, word_in_pair = tl.arange(0, BLOCKS * 8)[:, None] % 8, tl.arange(0, 16)[None, :]
     is_inside = step < steps
     number = slab // 8 * steps + step
     high_part = high_parts + number.to(tl.int64) * CODE_WORDS
-    word = (slab % 8 * 32 + lane) * 4 + slice_
+    word = (slab % 8 * 8 + pair) * 16 + word_in_pair
     codes = tl.load(high_part + word, is_inside, 0)
     # The last row of tiles leaves the slabs that have no rows out of its low planes.
     plane_words = tl.minimum(tl.cdiv(rows, 16) - slab // 8 * 8, 8) * SLAB_WORDS
@@ -85,11 +95,11 @@ def _rebuild(matrix, slab, table, step):
     )
 
     flags = tl.load(high_part + PLANE_WORDS + slab % 8, is_inside, 0)
-    pair_bit = (1 << lane // 4).to(tl.uint32)
+    pair_bit = (1 << pair).to(tl.uint32)
     verbatim = flags & pair_bit != 0
     first_entry = tl.load(side_starts + number, is_inside, 0)
     entry = first_entry + (flags >> 8) + _count_bits(flags & (pair_bit - 1))
-    rest = tl.load(side + entry.to(tl.int64) * 16 + (lane % 4 * 4 + slice_), verbatim, 0)
+    rest = tl.load(side + entry.to(tl.int64) * 16 + word_in_pair, verbatim, 0)
 
     indices = codes & 0x77777777
     first = _permute(table[0], table[1], indices) | codes & 0x80808080
@@ -100,8 +110,8 @@ def _rebuild(matrix, slab, table, step):
     )
     weights = tl.join(words.to(tl.uint16), (words >> 16).to(tl.uint16))
     # Axes: block, pair, lane of the four, slice, row of the pair, half, column of the two.
-    weights = tl.reshape(weights.to(tl.bfloat16, bitcast=True), (slab.shape[0], 8, 4, 4, 2, 2, 2))
-    return tl.reshape(tl.permute(weights, (0, 4, 1, 3, 5, 2, 6)), (slab.shape[0], 16, 64))
+    weights = tl.reshape(weights.to(tl.bfloat16, bitcast=True), (BLOCKS, 8, 4, 4, 2, 2, 2))
+    return tl.reshape(tl.permute(weights, (0, 4, 1, 3, 5, 2, 6)), (BLOCKS, 16, 64))
 
 
 @triton.jit
@@ -116,7 +126,7 @@ def _multiply(
 ):
     """The FP32 sums of SLABS slabs, with a column for each of `x_rows`. See `_rows_of`."""
     tl.static_assert(SLABS == 1 or STEPS == 1)
-    steps, block = matrix[6], tl.arange(0, SLABS * STEPS)
+    steps, block = matrix[6], _pairs(SLABS * STEPS)
     slab = first_slab + block % SLABS
     table = _table_of(matrix, slab)
     if STEPS == 1:
@@ -129,8 +139,8 @@ def _multiply(
     else:
         parts = tl.zeros((STEPS, 16, x_rows.shape[0]), tl.float32)
         for first_step in range(0, steps, STEPS):
-            step = first_step + block
-            weights = _rebuild(matrix, slab, table, step)
+            weights = _rebuild(matrix, slab, table, first_step + block)
+            step = first_step + tl.arange(0, STEPS)
             column = step[:, None, None] * 64 + tl.arange(0, 64)[None, :, None]
             inputs = tl.load(x_rows[None, None, :] + column, (column < columns) & is_token, 0)
             parts = tl.dot(_opaque(weights), inputs, parts)
@@ -216,14 +226,16 @@ def decode(indices, out, matrix, columns, out_stride, GATHER: tl.constexpr, STEP
     """A program decodes STEPS steps of a slab, and stores all its rows or the one wanted."""
     rows, groups = matrix[5], tl.cdiv(matrix[6], STEPS)
     item = tl.program_id(0) // groups
-    step = tl.program_id(0) % groups * STEPS + tl.arange(0, STEPS)
+    first_step = tl.program_id(0) % groups * STEPS
     slab = item
     if GATHER:
         wanted = tl.load(indices + item)
         is_bad = ((wanted < 0) | (wanted >= rows)).to(tl.int32)
         slab = _unless_trapped(is_bad, (wanted // 16).to(tl.int32))
-    slabs = slab + 0 * step
-    weights = _rebuild(matrix, slabs, _table_of(matrix, slabs), step)
+    block = _pairs(STEPS)
+    slabs = slab + 0 * block
+    weights = _rebuild(matrix, slabs, _table_of(matrix, slabs), first_step + block)
+    step = first_step + tl.arange(0, STEPS)
     row = slab * 16 + _row_in_slab(tl.arange(0, 16))[None, :, None]
     column = step[:, None, None] * 64 + tl.arange(0, 64)[None, None, :]
     if GATHER:
