@@ -3,8 +3,8 @@
 A capture notes torch's operators and the executor's launches in order, with the addresses that they
 use, and leaves no result behind. A replay runs those again, and none of the Python that made them.
 
-As in torch, all graphs of one stream use that stream's cuBLAS workspace, and resetting any of them
-frees it. torch's own streams come from a pool, and repeat.
+As in torch, a graph uses its stream's cuBLAS workspace, which anyone may release. Only a pool of
+the caller's own then keeps that memory. torch's own streams come from a pool, and repeat.
 """
 
 import contextlib
@@ -89,15 +89,23 @@ class PassiveRecorder(Recorder, PassiveMode):
     pass
 
 
+class Products(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += func.overloadpacket is torch.ops.aten.mm
+        return func(*args, **(kwargs or {}))
+
+
 class Graph:
     def __init__(self):
         self.owner, self.work, self.pool = None, [], []
         self.launches, self.operators, self.is_complete = [], [], False
-        self.stream = self.workspace = None
+        self.stream = self.workspace_pool = None
 
     def reset(self):
         if self.stream is not None:
-            self.owner.workspaces.pop(self.stream, None)
+            self.owner.workspace_pools.pop(self.stream, None)
         self.stream, self.is_complete = None, False
 
     __del__ = reset
@@ -114,13 +122,17 @@ class Graph:
     def replay(self):
         if not self.is_complete or self.owner.current != DEFAULT_STREAM:
             raise Fault("a graph is replayed with no capture, or on the capture's stream")
-        if self.owner.workspaces.get(self.stream) is not self.workspace:
-            raise Fault("a graph uses a cuBLAS workspace that another graph's reset has freed")
+        if not (self.workspace_pool and self.workspace_pool()):
+            raise Fault("a graph uses a cuBLAS workspace that anyone can free")
         self.owner.replays += 1
         self.owner.replayed_launches += self.launches
         with torch.no_grad():
             for work in self.work:
                 work()
+
+
+class MemPool:
+    pass
 
 
 class Stream(SimpleNamespace):
@@ -160,11 +172,13 @@ class Graphs:
         self.replayed_launches, self.live = [], weakref.WeakSet()
         self.spare_bytes = 1 << 40
         self.failure = None  # What the end of the next capture raises.
-        self.workspaces = defaultdict(object)  # cuBLAS's, by stream.
+        self.workspace_pools = {}  # By stream, where its cuBLAS workspace lies in a `MemPool`.
         self._card = Card()
         for name, value in {
             "CUDAGraph": Graph,
             "graph": self._capture,
+            "MemPool": MemPool,
+            "use_mem_pool": self._use_pool,
             "Stream": Stream,
             "ExternalStream": ExternalStream,
             "stream": self._use,
@@ -195,13 +209,20 @@ class Graphs:
             self.current = before
 
     @contextlib.contextmanager
+    def _use_pool(self, pool, device=None):
+        with Products() as products:
+            yield
+        if products.count:
+            self.workspace_pools[self.current] = weakref.ref(pool)
+
+    @contextlib.contextmanager
     def _capture(self, graph, stream, capture_error_mode="global"):
         if stream.handle == DEFAULT_STREAM:
             raise Fault("the default stream cannot be captured")
         self.captures += 1
         self.live.add(graph)
         graph.owner, graph.stream = self, stream.handle
-        graph.workspace = self.workspaces[stream.handle]
+        graph.workspace_pool = self.workspace_pools.get(stream.handle)
         recorder = (PassiveRecorder if self.stand_in else Recorder)(graph)
         launches = self._record_launches(graph) if self.stand_in else contextlib.nullcontext()
         try:

@@ -76,14 +76,27 @@ def _tensors(*trees: Any) -> list[Tensor]:
 class _CaptureStream:
     """A stream that belongs to one graph for as long as that lives.
 
-    Graphs that were captured on one stream share its cuBLAS workspace, and resetting any of them
-    frees it. The stream is the driver's, since torch hands out the same 32 to everyone. It is used
-    again and never destroyed, since some versions of torch keep its workspace for good.
+    Graphs that were captured on one stream share its cuBLAS workspace. The stream is the driver's,
+    since torch hands out the same 32 to everyone. It is used again and never destroyed, since some
+    versions of torch keep its workspace for good.
     """
 
     def __init__(self, launcher: Launcher) -> None:
         self.stream = Stream(launcher.device)
         self.capture = 0  # The number of its latest capture.
+        self._pool = torch.cuda.MemPool()
+
+    def make_workspaces(self, device: torch.device) -> None:
+        """Have cuBLAS and cuBLASLt take this stream's workspaces from a pool that is never freed.
+
+        Anyone may make torch let go of them, as Inductor does. From the common pool or that of an
+        earlier graph, their memory would then be reused under the graph that is about to use them.
+        """
+        x = torch.zeros((16, 16), dtype=torch.bfloat16, device=device)
+        out = torch.empty_like(x)
+        with torch.cuda.use_mem_pool(self._pool, device):
+            torch.mm(x, x, out=out)
+            torch.addmm(x[0], x, x, out=out)
 
 
 # Those whose graphs are gone. A finaliser adds them, so it must take no lock.
@@ -104,9 +117,7 @@ class Graph(Generic[Result]):
 
     def __init__(self, run: Callable[[], Result], device: torch.device) -> None:
         with torch.cuda.device(device):
-            # It also lets each library set itself up. It is not on the capture's stream, so that
-            # cuBLAS's workspace for that lies in the graph's own pool, which no one else can free.
-            with _Rehearsal(device):
+            with _Rehearsal(device):  # It also lets each library set itself up.
                 run()
             launcher, _ = backends.cuda.launcher_and_stream(device)
             idle = _idle_streams[launcher]
@@ -116,6 +127,7 @@ class Graph(Generic[Result]):
             side = torch.cuda.ExternalStream(own.stream.handle, device)
             # Unlike `torch.cuda.graph`, this gives the stream back even if a capture cannot end.
             with torch.cuda.stream(side):
+                own.make_workspaces(device)
                 self.result = self._capture(run, launcher, own, side)
 
     def _capture(
