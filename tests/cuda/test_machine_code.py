@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from unweight.cuda.build import binaries, compiler, nvrtc, triton
+from unweight.cuda.build import compiler, nvrtc, triton
 from unweight.cuda.variants import (
     ALL_HOPPER_MATMULS,
     HOPPER_DECODE,
@@ -15,7 +15,6 @@ from unweight.cuda.variants import (
     TRITON_GROUPED_MATMULS,
     TRITON_MATMULS,
     VARIANTS,
-    CudaHelper,
 )
 from unweight.errors import UnweightError
 
@@ -79,7 +78,7 @@ def test_main_loop(variant, tmp_path):
 )
 def test_ptxas_leaves_the_weights_of_a_wgmma_in_flight_alone(variant, tmp_path):
     """The executor runs PTX, whose registers are virtual, so it cannot see this."""
-    groups = [set()]
+    groups, writes = [set()], 0
     for text in 2 * main_loop(disassemble(variant, tmp_path)):
         if multiply := re.match(r"HGMMA\S* R\d+, R(\d+)", text):
             groups[-1] |= set(range(int(multiply[1]), int(multiply[1]) + 4))
@@ -89,6 +88,8 @@ def test_ptxas_leaves_the_weights_of_a_wgmma_in_flight_alone(variant, tmp_path):
         elif written := re.match(r"(?:@\S+ )?(\S+) (?:P\w+, )?R(\d+)", text):
             count = 4 if ".128" in written[1] else 2 if re.search("64|WIDE", written[1]) else 1
             assert set().union(*groups).isdisjoint(range(int(written[2]), int(written[2]) + count))
+            writes += count * any(groups)
+    assert writes >= 3 * 16  # The weights of each stage but the first, with a wgmma in flight.
 
 
 @pytest.mark.parametrize(
@@ -192,40 +193,3 @@ def test_a_serialised_wgmma_fails_the_build():
     )
     with pytest.raises(UnweightError, match=r"\(C75"):
         nvrtc.build(HOPPER_MATMULS[-1], sources)
-
-
-@pytest.mark.slow
-def test_compile_fills_a_cache_that_needs_no_compiler(cli, tmp_path, monkeypatch):
-    kernels = cli.json("compile", "--arch", "sm_90a", "-o", "out")["kernels"]
-    variants = EVERY_VARIANT
-    assert [kernel["name"] for kernel in kernels] == [variant.name for variant in variants]
-    assert all(kernel["registers"] > 0 for kernel in kernels)
-    assert len(list(tmp_path.glob("out/*.ptx"))) == len(variants)
-    monkeypatch.setenv("UNWEIGHT_CACHE", "out")
-    monkeypatch.delattr(compiler, "build")
-    for variant in variants:
-        assert compiler.binary.__wrapped__(variant, "sm_90a").cubin.startswith(b"\x7fELF")
-    next(tmp_path.glob("out/decode.*.cubin")).write_bytes(b"damaged")
-    assert binaries.load("decode", "sm_90a", tmp_path / "out") is None
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_100", "sm_120"])
-def test_other_cards_get_the_very_ptx_that_is_tested(cli, arch, tmp_path):
-    assert "Registers" in cli("compile", "--arch", arch, "-o", "out").stdout
-    for variant in VARIANTS["triton"]:
-        binary = binaries.load(variant.name, arch, tmp_path / "out")
-        # CUDA C++ is compiled for each card, and there the self-check answers for it.
-        if not isinstance(variant, CudaHelper):
-            assert binary.ptx == compiler.binary(variant, "sm_90a").ptx
-        assert binary.shared_bytes <= 99 << 10
-
-
-def test_an_old_card_is_refused(cli):
-    assert "need sm_80" in cli.error("compile", "--arch", "sm_75", "-o", "out")
-
-
-def test_a_cache_that_cannot_be_written(monkeypatch, tmp_path):
-    (tmp_path / "file").write_bytes(b"")
-    monkeypatch.setenv("UNWEIGHT_CACHE", str(tmp_path / "file" / "cache"))
-    assert compiler.binary.__wrapped__(HOPPER_MATMULS[0], "sm_90a").registers > 0

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from unweight.cuda import selection
-from unweight.cuda.build import binaries, compiler, nvrtc
+from unweight.cuda.build import binaries, compiler, nvrtc, toolkit
 from unweight.cuda.selfcheck import checks, verdicts
 from unweight.cuda.selfcheck.trial import Trial, WrongAnswer
 from unweight.cuda.variants import HOPPER_MATMULS, VARIANTS
@@ -34,6 +34,7 @@ def child(stand_in, monkeypatch, tmp_path):
     """Installs a scripted child, and starts anew as another process would, with the same cache."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(verdicts, "_cache_path", in_folder(tmp_path, verdicts._cache_path))
+    monkeypatch.setattr(compiler, "discard", lambda variants, arch: None)
 
     def install(action="pass", names=(FIRST.name,)):
         script = CHILD.replace("NAMES", repr(names)).replace("ACTION", action)
@@ -63,6 +64,23 @@ def test_verdicts_are_kept_for_one_card_driver_and_set_of_kernels(child, stand_i
         monkeypatch.setattr(stand_in, "cuDriverGetVersion", lambda driver=driver: driver)
         child()
         assert (selection.launcher_for(0).name, dropped(), checked()) == ("hopper", [], expected)
+
+
+def test_verdicts_are_kept_for_one_compiler(child, executor, monkeypatch):
+    for version, expected in [("NVRTC 13.0", HOPPER), ("NVRTC 13.0", []), ("NVRTC 12.8", HOPPER)]:
+        monkeypatch.setattr(nvrtc, "version", lambda version=version: version)
+        child()
+        assert len([*verdicts.of_backend(executor.device, "hopper")]) == len(HOPPER)
+        assert checked() == expected
+
+
+def test_a_driver_too_old_for_the_compilers_is_named(child, stand_in, monkeypatch):
+    monkeypatch.setattr(toolkit, "major_version", lambda: 13)
+    monkeypatch.setattr(stand_in, "cuDriverGetVersion", lambda: 12080)
+    child()
+    with pytest.raises(UnweightError, match="driver is for CUDA 12 and cuda-bindings is for 13"):
+        selection.launcher_for(0)
+    assert checked() == []
 
 
 def test_code_in_any_subfolder_changes_the_hash(monkeypatch, tmp_path):
@@ -227,9 +245,10 @@ def test_every_check_notices_a_kernel_that_does_nothing(executor, monkeypatch, n
     assert "wrong" in reason
 
 
-def test_the_real_child_process_reports_a_missing_device(executor):
+def test_the_real_child_process_reports_a_missing_device(executor, monkeypatch, tmp_path):
+    monkeypatch.setenv("UNWEIGHT_CACHE", str(tmp_path))
     executor.device.ordinal = 99
-    (verdict,) = set(dict(verdicts.of_backend(executor.device, "hopper", afresh=True)).values())
+    (verdict,) = set(dict(verdicts.of_backend(executor.device, "hopper")).values())
     assert (verdict.passed, verdict.is_conclusive) == (False, False)
     assert verdict.reason.startswith("could not be checked: CUDA: ")
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from unweight.cuda.build import compiler
+from unweight.cuda.build import compiler, toolkit
 from unweight.cuda.driver import Device, device_count
 from unweight.cuda.launchers import LAUNCHERS, Launcher
 from unweight.cuda.selfcheck import verdicts
@@ -50,6 +50,7 @@ def _select(device: Device) -> Launcher:
 def candidates(device: Device) -> tuple[str, ...]:
     """The backends that may run on this card, best first."""
     offered = compiler.backends_for(compiler.arch_name(device.capability))
+    toolkit.check_driver(device.driver_version)
     forced = os.environ.get("UNWEIGHT_BACKEND")
     if forced and forced not in offered:
         raise UnweightError(

@@ -10,6 +10,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import platformdirs
+
 from unweight import _native
 from unweight.errors import UnweightError
 
@@ -51,33 +53,39 @@ def kernel_hash() -> str:
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("UNWEIGHT_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "unweight"
+    return Path(os.environ.get("UNWEIGHT_CACHE") or platformdirs.user_cache_dir("unweight"))
 
 
 def _path(folder: Path, name: str, arch: str, suffix: str) -> Path:
     return folder / f"{name}.{arch}.{kernel_hash()}.{suffix}"
 
 
-def save(binary: Binary, arch: str, folder: Path) -> None:
-    facts = asdict(binary)
+def save(binary: Binary, arch: str, compiler: str | None, folder: Path) -> None:
+    facts = asdict(binary) | {"compiler": compiler}
     ptx, cubin = facts.pop("ptx").encode(), facts.pop("cubin")
     facts["sha256"] = hashlib.sha256(ptx + cubin).hexdigest()
     for suffix, data in (("ptx", ptx), ("cubin", cubin), ("json", json.dumps(facts).encode())):
         write_atomically(_path(folder, binary.name, arch, suffix), data)
 
 
-def load(name: str, arch: str, folder: Path) -> Binary | None:
-    """None if it is missing or damaged: the driver does not check a cubin before it runs it."""
+def load(name: str, arch: str, compiler: str | None, folder: Path) -> Binary | None:
+    """The cached kernel, unless it is missing, damaged or from another compiler.
+
+    The driver does not check a cubin before it runs it. With `compiler` as None, any will do.
+    """
     try:
         facts: dict[str, Any] = json.loads(_path(folder, name, arch, "json").read_bytes())
         ptx, cubin = (_path(folder, name, arch, s).read_bytes() for s in ("ptx", "cubin"))
-        if facts.pop("sha256") == hashlib.sha256(ptx + cubin).hexdigest():
+        is_intact = facts.pop("sha256") == hashlib.sha256(ptx + cubin).hexdigest()
+        if is_intact and compiler in (facts.pop("compiler"), None):
             return Binary(ptx=ptx.decode(), cubin=cubin, **facts)
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         pass
     return None
+
+
+def discard(name: str, arch: str, folder: Path) -> None:
+    _path(folder, name, arch, "json").unlink()
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -48,15 +48,30 @@ def build(variant: Variant, arch: str) -> Binary:
         return triton.build(variant, arch)
 
 
+def version_for(variant: Variant) -> str | None:
+    """The name and version of the variant's compiler, or None if that is not installed."""
+    with suppress(UnweightError):
+        return (nvrtc if isinstance(variant, HopperVariant | CudaHelper) else triton).version()
+    return None
+
+
 @functools.cache
 def binary(variant: Variant, arch: str) -> Binary:
-    folder = binaries.cache_folder()
-    found = binaries.load(variant.name, arch, folder)
+    folder, version = binaries.cache_folder(), version_for(variant)
+    found = binaries.load(variant.name, arch, version, folder)
     if found is None:
         found = build(variant, arch)
         with suppress(OSError):  # The cache may be read-only.
-            binaries.save(found, arch, folder)
+            binaries.save(found, arch, version, folder)
     return found
+
+
+def discard(variants: Iterable[Variant], arch: str) -> None:
+    """Drop the cached kernels that this machine can compile again."""
+    binary.cache_clear()
+    for variant in filter(version_for, variants):
+        with suppress(OSError):
+            binaries.discard(variant.name, arch, binaries.cache_folder())
 
 
 def warm_cache(variants: Iterable[Variant], arch: str) -> None:
@@ -79,6 +94,6 @@ def compile_all(arch: str, folder: Path) -> list[Binary]:
     arch = HOPPER_ARCH if arch == "sm_90" else arch
     variants = dict.fromkeys(variant for name in backends_for(arch) for variant in VARIANTS[name])
     built = _in_threads(lambda variant: build(variant, arch), variants)
-    for one in built:
-        binaries.save(one, arch, folder)
+    for variant, one in zip(variants, built, strict=True):
+        binaries.save(one, arch, version_for(variant), folder)
     return built

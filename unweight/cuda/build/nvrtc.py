@@ -1,13 +1,43 @@
 """Compiles the CUDA C++ kernels. NVRTC needs neither a driver nor a toolkit."""
 
+import ctypes
+import functools
+import importlib.metadata
 from typing import Any
 
+from unweight.cuda.build import toolkit
 from unweight.cuda.build.binaries import Binary, missing_extra, source_folder
 from unweight.cuda.variants import HOPPER_ARCH, CudaHelper, HopperVariant
 from unweight.errors import UnweightError
 
 # ptxas reports a wgmma that it had to serialise or fence as mere information, under these numbers.
 SLOW_WGMMA = "(C75"
+
+
+@functools.cache
+def _api() -> Any:
+    """The bindings' module, with the NVRTC of their own major version behind it."""
+    major = toolkit.major_version()
+    # Beside a CUDA 12 torch, the [cuda] extra adds NVRTC 13. The bindings take the library that is
+    # already loaded, and otherwise the newest.
+    for package in importlib.metadata.distributions(name=f"nvidia-cuda-nvrtc-cu{major}"):
+        for file in package.files or ():
+            if file.name == f"libnvrtc.so.{major}" or file.name.startswith("libnvrtc-builtins.so"):
+                ctypes.CDLL(str(file.locate()))
+    try:
+        from cuda.bindings import nvrtc
+
+        _, found, _ = nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError):
+        raise missing_extra("NVRTC") from None
+    if found > major:
+        raise UnweightError(f"NVRTC {major} is not installed; install nvidia-cuda-nvrtc-cu{major}")
+    return nvrtc
+
+
+def version() -> str:
+    _, major, minor = _api().nvrtcVersion()
+    return f"NVRTC {major}.{minor}"
 
 
 def build(
@@ -51,12 +81,7 @@ def compile_source(
     main: str, sources: dict[str, str], *options: str, arch: str = HOPPER_ARCH
 ) -> tuple[str, bytes, str]:
     """The PTX, the cubin and the log."""
-    try:
-        from cuda.bindings import nvrtc
-
-        nvrtc.nvrtcVersion()
-    except (ImportError, RuntimeError):
-        raise missing_extra("NVRTC") from None
+    nvrtc = _api()
     names, texts = [name.encode() for name in sources], [text.encode() for text in sources.values()]
     _, program = nvrtc.nvrtcCreateProgram(
         sources[main].encode(), b"main.cu", len(names), texts, names

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from unweight.cuda.build import toolkit
 from unweight.cuda.build.binaries import Binary, missing_extra
 from unweight.cuda.variants import (
     MAX_MATRICES,
@@ -38,6 +39,14 @@ _TYPES: dict[str, Any] = {
     "chosen_experts": "*i64",
     "scales": "*fp32",
 }
+
+
+def version() -> str:
+    try:
+        import triton
+    except ImportError:
+        raise missing_extra("Triton") from None
+    return f"Triton {triton.__version__} for CUDA {toolkit.major_version()}"
 
 
 def build(variant: TritonVariant | Helper, arch: str) -> Binary:
@@ -90,10 +99,17 @@ def compile_kernel(
     )
 
 
-def _assemble(name: str, ptx: str, arch: str) -> tuple[bytes, str]:
+def ptxas_for(arch: str) -> Any:
+    """Triton's own choice, or else its CUDA 12 assembler if the driver may be too old for that."""
     from triton.backends.nvidia.compiler import get_ptxas
 
-    ptxas = get_ptxas(int(arch.removeprefix("sm_").rstrip("a"))).path
+    usual = get_ptxas(int(arch.removeprefix("sm_").rstrip("a")))
+    is_too_new = int(usual.version.partition(".")[0]) > toolkit.major_version()
+    return get_ptxas(80) if is_too_new else usual
+
+
+def _assemble(name: str, ptx: str, arch: str) -> tuple[bytes, str]:
+    ptxas = ptxas_for(arch).path
     with tempfile.TemporaryDirectory() as folder:
         source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
         source.write_text(ptx, "utf-8")

@@ -26,7 +26,12 @@ _CRASHES = ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV")
 def of_backend(
     device: Device, backend: str, afresh: bool = False
 ) -> Iterator[tuple[Variant, Verdict]]:
-    """Every variant's verdict. Conclusive ones are cached by card, driver and kernels."""
+    """Every variant's verdict. Conclusive ones are cached by card, driver, kernels and compilers.
+
+    With `afresh`, the kernels are compiled and checked again.
+    """
+    if afresh:
+        compiler.discard(VARIANTS[backend], compiler.arch_name(device.capability))
     path = _cache_path(device, backend)
     known = {} if afresh else _read(path)
     found = {v: known[v.name] for v in VARIANTS[backend] if v.name in known}
@@ -48,7 +53,8 @@ def of_backend(
 
 
 def _cache_path(device: Device, backend: str) -> Path:
-    key = f"{device.name}/{device.driver_version}/{binaries.kernel_hash()}"
+    compilers = [*dict.fromkeys(map(compiler.version_for, VARIANTS[backend]))]
+    key = f"{device.name}/{device.driver_version}/{binaries.kernel_hash()}/{compilers}"
     digest = hashlib.sha256(key.encode()).hexdigest()[:16]
     return binaries.cache_folder() / f"selfcheck.{backend}.{digest}.json"
 
