@@ -7,7 +7,9 @@ gets report.md, report.json and log.txt, and they are written again after every 
 import hashlib
 import importlib.util
 import json
+import math
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -21,12 +23,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
+import platformdirs
 
 ROOT = Path(__file__).resolve().parents[1]
 TOTAL_SECONDS = 520  # Of the 540, the rest is for ending processes and writing.
 BUILD_SECONDS = 360
 LABELS = ("card", "backend", "variant")
 LOG_LINES = 150
+# As `pytest -v` reports a test when it ends, by itself or from a worker.
+FAILED_TEST = re.compile(r"(?m)^(\S+::.*) (?:FAILED|ERROR) |%\] (?:FAILED|ERROR) (\S+::.*\S)")
 PHASES = ("selfcheck", "layers", "model", "tests", "sanitizer", "tuner", "vllm")
 # An editable install's import hook comes before any path, so each phase removes it as it starts.
 PREFER_THE_BUILD = """import sys
@@ -49,6 +54,7 @@ class Result(NamedTuple):
     seconds: float = 0
     rows: Sequence[Row] = ()
     output: Sequence[str] = ()
+    failed_tests: Sequence[str] = ()
 
 
 def steps(phase: str, backend: str) -> list[Step]:
@@ -69,7 +75,9 @@ def steps(phase: str, backend: str) -> list[Step]:
         triton = ["env", "UNWEIGHT_BACKEND=triton", *script("layers", "--brief")]
         others = [Step("Triton layers", 30, triton)] if backend == "hopper" else []
         return [Step("layers", 80, script("layers")), *others]
-    tests = [*module, "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "-m", "gpu"]
+    tests = [*module, "pytest", "-v", "-p", "no:cacheprovider", "--tb=short", "-m", "gpu"]
+    if importlib.util.find_spec("xdist"):
+        tests += ["--numprocesses", "auto", "--maxprocesses", "8"]
     no_vllm = "" if importlib.util.find_spec("vllm") else "vLLM is not installed"
     table = (
         Step("selfcheck", 70, script("selfcheck")),
@@ -128,7 +136,8 @@ def run_step(step: Step, seconds: float, work: Path) -> Result:
         outcome = "failed: a figure does not name its card, backend and variant"
     else:
         outcome = "failed: no figures" if step.prints_rows and not rows else "passed"
-    return Result(outcome, round(time.monotonic() - start, 1), labelled, text[-LOG_LINES:])
+    failed = [alone or in_worker for alone, in_worker in FAILED_TEST.findall(output)]
+    return Result(outcome, round(time.monotonic() - start, 1), labelled, text[-LOG_LINES:], failed)
 
 
 def build(work: Path, out: Path) -> None:
@@ -188,36 +197,39 @@ def write(out: Path, machine: Row, results: dict[str, Result]) -> None:
     ]
     facts = ", ".join(f"{name} {value}" for name, value in machine.items())
     lines = [f"Measured by `scripts/gpu-report`: {facts}.", "", *markdown_table(outcomes)]
+    if failed := [name for result in results.values() for name in result.failed_tests]:
+        lines += ["", "### Failed tests", "", *(f"- `{name}`" for name in failed)]
     for title, rows in tables.items():
         lines += ["", f"### {title}", "", *markdown_table(rows)]
     (out / "report.md").write_text("\n".join(lines) + "\n")
-    phases = {
-        n: {"outcome": r.outcome, "seconds": r.seconds, "rows": r.rows} for n, r in results.items()
-    }
+    fields = ("outcome", "seconds", "rows", "failed_tests")
+    phases = {n: {field: getattr(r, field) for field in fields} for n, r in results.items()}
     (out / "report.json").write_text(json.dumps({"machine": machine, "phases": phases}, indent=1))
     logs = ("\n".join([f"== {name}: {r.outcome}", *r.output, ""]) for name, r in results.items())
     (out / "log.txt").write_text("\n".join(logs))
 
 
 def run_steps(chosen: list[Step], deadline: float, machine: Row, work: Path, out: Path) -> bool:
-    """Whether all passed. Time that a step leaves goes to later ones, and it never takes theirs."""
-    results = {}
+    """Whether all passed. Time that a step leaves goes to later ones, and it never takes theirs.
+
+    One that hangs is ended at three times what it should need, unless it has the run to itself.
+    """
+    results, max_share = {}, 3 if len(chosen) > 1 else math.inf
     for number, step in enumerate(chosen):
         if step.skipped_because:
             results[step.name] = Result(f"skipped: {step.skipped_because}")
         else:
             needed = sum(later.seconds for later in chosen[number:] if not later.skipped_because)
             share = max(0, deadline - time.monotonic()) / needed
-            results[step.name] = run_step(step, step.seconds * min(share, 3), work)
+            results[step.name] = run_step(step, step.seconds * min(share, max_share), work)
         click.echo(f"{step.name}: {results[step.name].outcome}")
         write(out, machine, results)
     return all(result.outcome.startswith(("passed", "skipped")) for result in results.values())
 
 
 def default_work() -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     key = hashlib.sha256(f"{ROOT} {sys.executable}".encode()).hexdigest()[:12]
-    return cache / "unweight" / f"gpu-report-{key}"
+    return platformdirs.user_cache_path("unweight") / f"gpu-report-{key}"
 
 
 FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)

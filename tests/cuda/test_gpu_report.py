@@ -224,6 +224,37 @@ def test_phases_that_all_hang_share_nine_minutes(report, monkeypatch):
     assert min(limits) > 10
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("has_workers", [False, True])
+def test_failed_tests_are_named_when_time_runs_out(report, monkeypatch, tmp_path, has_workers):
+    (tmp_path / "tests" / "cuda").mkdir(parents=True)
+    (tmp_path / "tests" / "cuda" / "test_some.py").write_text(
+        "import os, signal, time, pytest\n"
+        "@pytest.mark.gpu\n"
+        "@pytest.mark.parametrize('case', ['a b', *range(200), 'last'])\n"
+        "def test_it(case):\n"
+        "    assert case != 'a b'\n"
+        "    if case == 'last': time.sleep(2), os.killpg(0, signal.SIGKILL)\n"
+    )
+    execute, limits = report.execute, []
+
+    def cut_short(command, seconds, work):
+        limits.append(seconds)
+        return None, execute(command, seconds, work)[1]
+
+    os.environ |= {"PYTEST_XDIST_AUTO_NUM_WORKERS": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    os.environ["PYTEST_PLUGINS"] = "xdist.plugin"
+    monkeypatch.setattr(report, "ROOT", tmp_path)
+    monkeypatch.setattr(report, "execute", cut_short)
+    monkeypatch.setattr(report, "describe_machine", lambda work: MACHINE)
+    monkeypatch.setattr(report.importlib.util, "find_spec", lambda name: has_workers)
+    _, phases = run(report, "tests")
+    (name,) = phases["tests"]["failed_tests"]
+    assert phases["tests"]["outcome"] == "timed out" and name.endswith("::test_it[a b]")
+    assert f"- `{name}`" in Path("out/report.md").read_text()
+    assert limits[0] > 500  # It has the run to itself.
+
+
 def test_without_a_gpu_it_builds_and_then_says_so_in_one_line(report):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     result, phases = run(report)
