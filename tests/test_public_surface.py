@@ -45,7 +45,7 @@ COMMANDS = {
     "chat": f"bundle {ANSWER} {LOADING}",
     "serve": f"bundle --host --port --api-key {LOADING}",
     "tune": "bundle --batch-sizes -o --output --memory-budget --device --revision --json",
-    "bench": "--shape --batch-sizes --threads --json",
+    "bench": "--shape --batch-sizes --threads --device --json",
     "doctor": "--json",
     "compile": "--arch -o --output --json",
 }

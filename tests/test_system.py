@@ -18,7 +18,6 @@ from unweight.errors import UnweightError
 from unweight.files import output
 from unweight.files.local import InputFile, fingerprint
 
-from chat_models import save_chat_model
 from samples import (
     edit_manifest,
     flip_bit,
@@ -268,9 +267,7 @@ def test_redirected_output_holds_any_name(tmp_path):
     assert refused.stderr.decode().startswith("Error: 模型 é.distribution: already exists")
 
 
-def test_a_gpu_is_refused_on_windows(cli, tmp_path, monkeypatch):
-    model = save_chat_model(tmp_path / "model")
+def test_cuda_kernels_are_not_compiled_on_windows(cli, monkeypatch):
     if not system.IS_WINDOWS:
         monkeypatch.setattr(system, "RUNS_GPUS", False)
     assert "WSL" in cli.error("compile", "-o", "kernels")
-    assert "WSL" in cli.error("generate", model, "Hi", "--device", "cuda")

@@ -54,11 +54,11 @@ class Projection(NamedTuple):
 class Hardware(NamedTuple):
     name: str
     backend: str
-    workers: int  # Threads, or SMs.
+    workers: int  # Threads or SMs, and 1 for a backend that does not share out its work.
 
     def __str__(self) -> str:
-        unit = "threads" if self.backend == "cpu" else "SMs"
-        return f"{self.name} ({self.backend}, {self.workers} {unit})"
+        unit = {"cpu": "threads", "hopper": "SMs", "triton": "SMs"}.get(self.backend)
+        return f"{self.name} ({self.backend}{f', {self.workers} {unit}' if unit else ''})"
 
 
 _INDEX = re.compile(r"(?<![^.])\d+(?=\.)")

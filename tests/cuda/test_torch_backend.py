@@ -19,11 +19,62 @@ from unweight.torch.loading import planning
 from unweight.tuning import graphs
 from unweight.tuning.budget import Footprint
 
+from conformance import Conformance
 from samples import with_every_pattern, with_outliers
 from tensors import assert_same_bits, dense_linear, normal, save_llama
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 IDS = torch.tensor([[1, 50, 7, 150, 3]])
+
+
+@pytest.mark.slow
+class TestConformance(Conformance):
+    @pytest.fixture
+    def device(self, backend, torch_device):
+        return torch_device
+
+    @pytest.fixture
+    def is_emulated(self, target):
+        return target.stand_in is not None
+
+
+@pytest.mark.parametrize("target", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+class TestStockOperators(Conformance):
+    @pytest.fixture
+    def backend(self, monkeypatch):
+        monkeypatch.setenv("UNWEIGHT_BACKEND", "stock")
+        monkeypatch.setattr(backends.selection, "_chosen", {})
+        return "stock"
+
+    @pytest.fixture
+    def device(self, backend, torch_device):
+        return torch_device
+
+    @torch.no_grad()
+    def test_a_product_never_waits(self, device, monkeypatch):
+        monkeypatch.setattr(backends.slices, "SLICE_WEIGHTS", 4096)
+        dense = dense_linear(with_outliers(131, 200), bias=True).to(device)
+        layer, x = unweight.Linear.from_linear(dense), normal(3, 200).to(device)
+        rows = torch.tensor([130, 0], device=device)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            out, looked_up = layer(x), F.embedding(rows, layer.weight)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert_near(out, dense, x)
+        assert_same_bits(looked_up, dense.weight[rows])
+
+    @torch.no_grad()
+    def test_a_model_generates(self, cpu_logits, device):
+        model = unweight.from_pretrained("bundle", device_map=device)
+        torch.testing.assert_close(
+            model(IDS.to(device)).logits.cpu(), cpu_logits, atol=0.01, rtol=0.01
+        )
+        assert model.generate(IDS.to(device), min_new_tokens=3, max_new_tokens=3).shape == (1, 8)
+        assert (unweight.explain(model).backend, unweight.explain(model).path) == (
+            "stock",
+            "layers",
+        )
 
 
 @pytest.fixture

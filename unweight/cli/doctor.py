@@ -1,5 +1,7 @@
 """`unweight doctor`."""
 
+from importlib.util import find_spec
+
 import click
 
 from unweight.cli import show
@@ -20,6 +22,11 @@ def doctor() -> Report:
 
     report: Report = {"cpu": _native.active_isa(), "cache": str(binaries.cache_folder())}
     try:
-        return report | {"gpus": list(selection.diagnose()), "no_gpu": None}
+        gpus, no_gpu = list(selection.diagnose()), None
     except UnweightError as error:
-        return report | {"gpus": [], "no_gpu": str(error)}
+        gpus, no_gpu = [], str(error)
+    if find_spec("torch"):
+        from unweight.torch.backends import diagnosis
+
+        gpus = diagnosis.diagnose(gpus)
+    return report | {"gpus": gpus, "no_gpu": None if gpus else no_gpu}

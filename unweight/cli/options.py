@@ -28,7 +28,7 @@ device_option = click.option(
     default="cpu",
     show_default=True,
     metavar="D",
-    help="cpu, cuda, cuda:N or auto.",
+    help="cpu, cuda, cuda:N, mps, xpu or auto.",
 )
 
 

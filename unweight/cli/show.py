@@ -235,23 +235,22 @@ def tuned(report: Report) -> None:
 
 def benchmarked(report: Report) -> None:
     rows, columns = report["shape"]
-    say(
-        f"{report['processor']}, {report['isa']}, {report['threads']} threads, "
-        f"torch {report['torch']}"
-    )
+    on_cpu = f"{report['isa']}, {report['threads']} threads"
+    kernels = on_cpu if report["backend"] == "cpu" else f"the {report['backend']} backend"
+    say(f"{report['processor']}, {kernels}, torch {report['torch']}")
     say(f"Linear {rows} x {columns}, {report['bits_per_weight']:.2f} bits per weight")
     say()
 
     def row(batch: Report) -> list[str]:
         times, speedups = batch["milliseconds"], batch["speedup"]
         rivals = (
-            f"{times[name]:.2f} ms ({speedups[name]:.2f}x)" if name in times else "not run"
+            f"{times[name]:.3f} ms ({speedups[name]:.2f}x)" if name in times else "not run"
             for name in ("bf16", "fp32")
         )
         read, ceiling = batch["weight_gb_per_second"], batch["ceiling_gb_per_second"]
         return [
             str(batch["tokens"]),
-            f"{times['unweight']:.2f} ms",
+            f"{times['unweight']:.3f} ms",
             *rivals,
             f"{read:.1f} of {ceiling:.1f} GB/s",
             f"{batch['relative_error']:.1e}",
@@ -267,7 +266,8 @@ def diagnosed(report: Report) -> None:
         say(f"No GPU: {report['no_gpu'] or 'the driver lists none'}")
     for gpu in report["gpus"]:
         outcome = f"the {gpu['backend']} backend runs" if gpu["backend"] else "no backend can run"
-        say(f"{gpu['device']}: {gpu['name']}, {gpu['arch']}, driver {gpu['driver']}: {outcome}")
+        card = f", {gpu['arch']}, driver {gpu['driver']}" if gpu["arch"] else ""
+        say(f"{gpu['device']}: {gpu['name']}{card}: {outcome}")
         for reason in gpu["reasons"]:
             say(f"  {reason}")
     say(f"Kernel cache: {report['cache']}")

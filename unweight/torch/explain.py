@@ -7,11 +7,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from rich.console import Console
 from rich.table import Table
 from torch import nn
 
 from unweight.plans import projection_of
+from unweight.torch.backends import backend_for, offsets, selection, stock
 from unweight.torch.guard.probe import refusals
 from unweight.torch.loading.parameters import parameters_of
 from unweight.torch.weight.parameter import packed_of
@@ -35,7 +37,7 @@ class _Row(NamedTuple):
     """The weights that have one name but for their layer's number, and one form."""
 
     name: str
-    form: str  # "palette", "huffman" or "dense".
+    form: str  # "palette", "huffman", "offset" or "dense".
     why_dense: str
     tensors: int
     weights: int
@@ -48,7 +50,9 @@ class Report:
 
     path: str  # "native", "graph" or "layers".
     reason: str | None  # Why it was "layers".
+    backend: str  # Such as "cpu" or "hopper". With several, their names are joined by commas.
     _rows: list[_Row]
+    _notes: list[str]
 
     def __repr__(self) -> str:
         table = Table("Weights", "Form", box=None, pad_edge=False)
@@ -68,16 +72,19 @@ class Report:
             console.print(table)
         lines = [line.rstrip() for line in capture.get().splitlines()]
         last = f"Last forward pass: {self.path}" + (f", as {self.reason}" if self.reason else "")
-        return "\n".join([*lines, last])
+        return "\n".join([*lines, *self._notes, last])
 
 
 def explain(model: nn.Module) -> Report:
     """What is compressed and in which form, what is dense and why, and how the model last ran."""
     groups: defaultdict[tuple[str, str, str], list[tuple[int, int]]] = defaultdict(list)
+    residents: defaultdict[torch.device, set[str]] = defaultdict(set)
     for parameter in parameters_of(model):
         tensor, name = parameter.tensor(), projection_of(parameter.name)
         if packed := packed_of(tensor):
-            groups[name, packed.resident, ""].append((math.prod(packed.shape), packed.nbytes))
+            residents[packed.device].add(packed.resident)
+            form = offsets.LAYOUT if packed.format.layout == offsets.LAYOUT else packed.resident
+            groups[name, form, ""].append((math.prod(packed.shape), packed.nbytes))
         elif tensor.ndim < 2:
             groups["norms and biases", "dense", "not matrices"].append(
                 (tensor.numel(), tensor.nbytes)
@@ -92,4 +99,16 @@ def explain(model: nn.Module) -> Report:
     _, path, reason = max(passes, default=(0, "layers", unknown))
     if reason:
         reason = "; ".join([reason, *refusals(model)])
-    return Report(path, reason, rows)
+    names = dict.fromkeys(backend_for(device).hardware(device).backend for device in residents)
+    notes = [_backend_note(d, forms) for d, forms in residents.items() if d.type != "cpu"]
+    return Report(path, reason, ", ".join(names), rows, notes)
+
+
+def _backend_note(device: torch.device, residents: set[str]) -> str:
+    backend = backend_for(device)
+    note = f"Backend on {device}: {backend.hardware(device).backend}"
+    if backend is stock:
+        note += f", as {selection.why_stock(device)}"
+    if backend.LAYOUT == offsets.LAYOUT and "huffman" in residents:
+        note += '. Its one form also serves resident="huffman", which saves nothing there'
+    return note

@@ -33,6 +33,7 @@ disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 is_alias_of: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 is_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 to_dlpack = torch._C._to_dlpack
+without_autocast: Callable[[], Any] = torch._C._DisableAutocast
 without_modes: Callable[[], Any] = _disable_current_modes
 
 # The one operator that sees both sides of an assignment to `.data`.
@@ -103,8 +104,8 @@ def forward_hooks(module: nn.Module) -> tuple[Callable[..., Any], ...]:
 
 def intercept_set_data(handler: Callable[[Tensor, Tensor], bool]) -> None:
     """Have `handler` see each assignment to `.data`, which autograd hides from subclasses."""
-    for key in ("AutogradCPU", "AutogradCUDA"):
-        _library.impl(BEFORE_SET_DATA, handler, key)
+    for kind in ("CPU", "CUDA", "MPS", "XPU", "HPU", "XLA", "PrivateUse1"):
+        _library.impl(BEFORE_SET_DATA, handler, f"Autograd{kind}")
 
 
 def intercept_nested_lists(kind: type[Tensor], handler: Callable[[Any, Any, Any], Any]) -> None:

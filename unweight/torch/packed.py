@@ -13,9 +13,9 @@ from unweight.codec.forms import RESIDENT_FORMS, ResidentForm
 
 
 class Format(NamedTuple):
-    """A layout of payloads. Each kind of device has its own for each resident form."""
+    """How payloads are laid out: for which backends, and for which resident form."""
 
-    device_type: str
+    layout: str  # "cpu", "cuda" or "offset".
     resident: str
 
 
@@ -27,7 +27,8 @@ class PackedWeight:
     """A BF16 matrix, or a stack of experts' matrices, compressed. It never changes.
 
     A matrix has one payload. A stack for the CPU has one for each expert, or one for each part of
-    each. A stack for a GPU has one for each part, in which the experts are concatenated.
+    each. A stack for CUDA has one for each part, in which the experts are concatenated. The offset
+    layout has payloads of its own, which `backends/offsets.py` lists.
     """
 
     format: Format
@@ -56,7 +57,7 @@ class PackedWeight:
 
     @cached_property
     def device_type(self) -> str:
-        """The type of the device where it lies, which may not be its format's."""
+        """The type of the device where it lies, which may not run its format."""
         return self.device.type
 
     @property
@@ -112,7 +113,7 @@ class PackedWeight:
 
 
 def from_fields(
-    payloads: Sequence[Tensor], device_type: str, resident: str, shape: Sequence[int], parts: int
+    payloads: Sequence[Tensor], layout: str, resident: str, shape: Sequence[int], parts: int
 ) -> PackedWeight:
     """A weight from the plain values that an operator or a pickle can hold."""
-    return PackedWeight(Format(device_type, resident), tuple(shape), tuple(payloads), parts)
+    return PackedWeight(Format(layout, resident), tuple(shape), tuple(payloads), parts)

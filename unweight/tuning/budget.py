@@ -63,7 +63,7 @@ class Footprint:
     def scratch_bytes(
         self, hard: Collection[str], tokens: int, choices: Mapping[Setting, Choice]
     ) -> int:
-        in_line, in_slots, is_gpu = 0, Counter[str](), self._backend is not backends.cpu
+        in_line, in_slots, prefetches = 0, Counter[str](), self._backend.PREFETCHES
         for name, weight in self._multiplied.items():
             (rows, columns), form = weight.shape, self._form_of(weight, hard)
             choice = choices.get(Setting(projection_of(name), form), AUTO)
@@ -71,13 +71,13 @@ class Footprint:
                 in_line = max(in_line, 2 * rows * columns)
                 continue
             size = self._backend.scratch_bytes(rows, columns, form, tokens, choice)
-            if size and is_gpu and layer_of(name) != name:
+            if size and prefetches and layer_of(name) != name:
                 in_slots[layer_of(name)] += size
             else:
                 in_line = max(in_line, size)
-        experts = Counter[str]()  # A GPU transcodes a layer's experts all at once.
+        experts = Counter[str]()  # Such a backend transcodes a layer's experts all at once.
         for weight, layer in self._layer_of.items():
-            if is_gpu and weight.ndim == 3 and layer in hard:
+            if prefetches and weight.ndim == 3 and layer in hard:
                 count, rows, columns = weight.shape
                 rows = count * padded(rows, 256)
                 experts[layer] += self._backend.scratch_bytes(

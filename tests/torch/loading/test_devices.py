@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import unweight
+from unweight.torch import backends
 from unweight.torch.loading import device_map as placement
 
 from tensors import assert_same_bits, save_llama
@@ -24,6 +25,8 @@ def placed(cli, monkeypatch):
     save_llama("source", **SIZES)
     cli("compress", "source", "-o", "bundle")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(placement, "backend_for", lambda gpu: backends.cuda)
 
     def placed(device_map, resident="palette", **options):
         found, fill = {}, placement.DeviceMap.__init__
@@ -53,6 +56,15 @@ def test_auto_counts_compressed_sizes(placed):
     assert placed("auto", "huffman", max_memory={0: room, "cpu": "1GB"})[0] == ["cuda:0"] * 4
     with pytest.raises(unweight.UnweightError, match="finds no room"):
         placed("auto", max_memory={0: dense // 2})
+
+
+def test_auto_knows_that_huffman_saves_nothing_on_stock_operators(placed, monkeypatch):
+    monkeypatch.setattr(placement, "backend_for", lambda gpu: backends.stock)
+    dense = transformers.AutoModelForCausalLM.from_pretrained("source").get_memory_footprint()
+    room = {0: int(0.74 * dense), "cpu": "1GB"}
+    assert placed("auto", "huffman", max_memory=room)[0] == [*["cuda:0"] * 3, "cpu"]
+    monkeypatch.setattr(placement, "backend_for", lambda gpu: backends.cuda)
+    assert placed("auto", "huffman", max_memory=room)[0] == ["cuda:0"] * 4
 
 
 def test_several_gpus_share_it_and_tied_layers_stay_together(placed):

@@ -294,8 +294,8 @@ def test_offloading(pair, where, tmp_path):
 
 def test_devices_that_cannot_run_it(pair, monkeypatch):
     layer = pair[1]
-    with pytest.raises(unweight.UnweightError, match="run on cpu and cuda, not on mps"):
-        unweight.torch.weight.parameter.moved(layer.weight, torch.device("mps"))
+    with pytest.raises(unweight.UnweightError, match="xpu: torch finds no GPU"):
+        unweight.torch.weight.parameter.moved(layer.weight, torch.device("xpu"))
     assert layer.to("meta")(X.to("meta")).shape == (3, 70)
     assert layer.to_empty(device="cpu").weight.shape == (70, 200)
 

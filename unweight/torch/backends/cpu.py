@@ -4,7 +4,7 @@ import functools
 import math
 import platform
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,8 +20,10 @@ from unweight.plans import Choice, Hardware
 from unweight.torch.internals import EXTENSION_FILE, to_dlpack
 from unweight.torch.packed import CPU_PALETTE, Format, PackedWeight
 
-DEVICE_TYPE = "cpu"
+LAYOUT = "cpu"
 DEVICE = torch.device("cpu")
+SKIPS_EXPERTS = True
+PREFETCHES = False
 # The native code's numbers for its kernels. With zero it picks by the tokens.
 NATIVE_KERNELS = {"registers": 1, "panels": 2}
 
@@ -50,6 +52,10 @@ def processor_name() -> str:
     return found[1] if found else platform.processor() or platform.machine()
 
 
+def obstacle(device: torch.device) -> str | None:
+    return None if device.type == "cpu" else "the CPU's kernels read only its own memory"
+
+
 def hardware(device: torch.device) -> Hardware:
     return Hardware(processor_name(), "cpu", torch.get_num_threads())
 
@@ -65,7 +71,7 @@ def repack(weight: PackedWeight, resident: str) -> PackedWeight:
         threads = torch.get_num_threads()
         return torch.from_numpy(palette.to_huffman(payload.numpy(), rows, weight.columns, threads))
 
-    return replace(weight.with_payloads(recode), format=Format(DEVICE_TYPE, resident))
+    return replace(weight.with_payloads(recode), format=Format(LAYOUT, resident))
 
 
 def choices(device: torch.device, resident: str, tokens: int) -> list[Choice]:
@@ -158,6 +164,12 @@ def multiply(weight: PackedWeight, x: Tensor, bias: Tensor | None, choice: Choic
         kernel,
     )
     return out
+
+
+def multiply_together(
+    weights: Sequence[PackedWeight], x: Tensor, biases: Sequence[Tensor | None]
+) -> list[Tensor] | None:
+    return None
 
 
 def is_native(x: Tensor, tokens: int) -> bool:

@@ -1,4 +1,4 @@
-"""The GPU backend: torch's memory and streams around whichever launcher the card gets."""
+"""NVIDIA's backend: torch's memory and streams around whichever launcher the card gets."""
 
 import functools
 import itertools
@@ -13,6 +13,7 @@ from unweight import system
 from unweight.codec.layout import padded
 from unweight.cuda import selection
 from unweight.cuda.background import Job
+from unweight.cuda.build.compiler import MIN_CAPABILITY
 from unweight.cuda.grouped import GroupedMatmul, Routing
 from unweight.cuda.launchers import Launcher
 from unweight.cuda.matmul import Matmul
@@ -30,8 +31,10 @@ from unweight.torch.backends import cpu, prefetch
 from unweight.torch.internals import current_cuda_stream
 from unweight.torch.packed import Format, PackedWeight
 
-DEVICE_TYPE = "cuda"
+LAYOUT = "cuda"
 DEVICE = torch.device("cuda")
+SKIPS_EXPERTS = False
+PREFETCHES = True
 CHUNK_ROUTES = 16384  # A long prompt is taken this much at a time, which bounds the scratch.
 _ALIGNED_BYTES = 2 * INPUT_ALIGNMENT
 MAX_MATMULS = 16  # Kept ready with each matrix. Prompts come in every length.
@@ -52,14 +55,24 @@ def launcher_and_stream(device: torch.device) -> tuple[Launcher, int]:
     return selection.launcher_for(ordinal), current_cuda_stream(ordinal)
 
 
+def obstacle(device: torch.device) -> str | None:
+    if torch.version.hip:  # ROCm's devices are called cuda too.
+        return "Unweight has no kernels for AMD's cards"
+    if not system.RUNS_GPUS:
+        return "our CUDA kernels need Linux or WSL"
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < divmod(
+        MIN_CAPABILITY, 10
+    ):
+        return "our CUDA kernels need an Ampere card or a later one"
+    return None
+
+
 def hardware(device: torch.device) -> Hardware:
     launcher, _ = launcher_and_stream(device)
     return Hardware(launcher.device.name, launcher.name, launcher.device.sms)
 
 
 def repack(weight: PackedWeight, resident: str) -> PackedWeight:
-    system.require_gpu_support()
-
     def tiles(payload: Tensor, rows: int) -> Tensor:
         if not rows * weight.columns:
             return payload
@@ -70,7 +83,7 @@ def repack(weight: PackedWeight, resident: str) -> PackedWeight:
 
     parts = _concatenate_experts(weight) if len(weight.shape) == 3 else weight.payloads
     payloads = tuple(tiles(payload, _payload_rows(weight)) for payload in parts)
-    return PackedWeight(Format(DEVICE_TYPE, resident), weight.shape, payloads, weight.parts)
+    return PackedWeight(Format(LAYOUT, resident), weight.shape, payloads, weight.parts)
 
 
 def _payload_rows(weight: PackedWeight) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unweight.torch.backends import backend_of, cuda
+from unweight.torch.backends import backend_of
 from unweight.torch.guard.calls import call_obstacle, module_obstacle
 from unweight.torch.guard.plain import stand_in
 from unweight.torch.layers.linear import Linear
@@ -38,7 +38,6 @@ class _Projections:
             weight, bias = linear.packed, linear.bias
             if (
                 not weight
-                or backend_of(weight) is not cuda
                 or (weight.columns, weight.device) != (x.shape[-1], x.device)
                 or not weight.rows
                 or pipeline == "full"
@@ -49,7 +48,7 @@ class _Projections:
                 return None
             weights.append(weight)
             biases.append(bias)
-        return cuda.multiply_together(weights, x, biases)
+        return backend_of(weights[0]).multiply_together(weights, x, biases)
 
 
 def _is_ready(bias: Tensor, rows: int, x: Tensor) -> bool:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unweight import system
 from unweight.errors import UnweightError
 from unweight.sizes import parse_size
+from unweight.torch.backends import backend_for, offsets, selection
 from unweight.torch.internals import tree_map_only
 
 # Of a GPU's free memory. The rest is for the cache, for activations and for scratch.
@@ -21,19 +21,16 @@ _STRATEGIES = ("auto", "balanced", "sequential")
 def one_device(given: Any) -> torch.device:
     """The device that a user's name or number stands for. It raises if that GPU cannot be used."""
     if given == "auto":
-        given = "cuda" if system.RUNS_GPUS and torch.cuda.is_available() else "cpu"
+        given = next((gpu.type for gpu in selection.gpus_with_kernels()), "cpu")
+    elif isinstance(given, int):
+        given = f"{torch.accelerator.current_accelerator() or 'cuda'}:{given}"
     try:
-        device = torch.device(
-            f"cuda:{given}" if isinstance(given, int) else given or torch.get_default_device()
-        )
+        device = torch.device(given or torch.get_default_device())
     except (TypeError, RuntimeError):
         raise UnweightError(
-            f"{given!r:.80} is no device; expected cpu, cuda, cuda:N or auto"
+            f"{given!r:.80} is no device; expected cpu, cuda, cuda:N, mps, xpu or auto"
         ) from None
-    if device.type == "cuda":
-        system.require_gpu_support()
-        if not torch.cuda.is_available():
-            raise UnweightError(f"{device}: torch finds no GPU; `unweight doctor` says more")
+    selection.require(device)
     return device
 
 
@@ -123,15 +120,23 @@ def _capacities(max_memory: Mapping[Any, Any] | None) -> dict[torch.device, int]
     The CPU has no limit by default, as mapped weights need not all be in memory at once.
     """
     if max_memory is None:
-        gpus = range(torch.cuda.device_count() if system.RUNS_GPUS else 0)
-        max_memory = {i: USABLE_SHARE * torch.cuda.mem_get_info(i)[0] for i in gpus} | {
-            "cpu": sys.maxsize
-        }
+        gpus = {gpu: USABLE_SHARE * _free_bytes(gpu) for gpu in selection.gpus_with_kernels()}
+        max_memory = {**gpus, "cpu": sys.maxsize}
     sizes = {
         one_device(d): parse_size(s) if isinstance(s, str) else int(s)
         for d, s in max_memory.items()
     }
     return dict(sorted(sizes.items(), key=lambda item: (item[0].type == "cpu", item[0].index or 0)))
+
+
+def _free_bytes(gpu: torch.device) -> int:
+    if gpu.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    card = torch.cuda.get_device_properties(gpu)
+    # An integrated GPU shares the host's memory, and its driver counts the page cache as taken.
+    if card.is_integrated:
+        return int(card.total_memory - torch.cuda.memory_allocated(gpu))
+    return torch.cuda.mem_get_info(gpu)[0]
 
 
 def _distribute(
@@ -140,12 +145,15 @@ def _distribute(
     capacities: Mapping[torch.device, int],
     is_balanced: bool,
 ) -> dict[str, torch.device]:
+    gpus = [device for device in capacities if device.type != "cpu"]
+    if sizes and any(backend_for(gpu).LAYOUT == offsets.LAYOUT for gpu in gpus):
+        bits = offsets.EXPECTED_BITS  # That layout has no smaller form for Huffman residence.
+        sizes = {t: max(size, int(t.numel() * bits / 8)) for t, size in sizes.items()}
     needs, seen = {}, set[Tensor]()
     for path, _, tensors in units(model):
         needs[path] = sum(sizes.get(t, t.nbytes) for t in set(tensors) - seen)
         seen.update(tensors)
-    gpus, total = [device for device in capacities if device.type != "cpu"], sum(needs.values())
-    free = dict(capacities)
+    total, free = sum(needs.values()), dict(capacities)
     if is_balanced and len(gpus) > 1:
         share = total // len(gpus) + max(needs.values())
         if all(free[gpu] >= share for gpu in gpus):

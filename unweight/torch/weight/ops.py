@@ -96,21 +96,21 @@ def _check_device(weight: PackedWeight, other: Tensor) -> None:
 
 @torch.library.custom_op("unweight::decode", mutates_args=())
 def decode_op(
-    payloads: Sequence[Tensor], device_type: str, resident: str, shape: Sequence[int], parts: int
+    payloads: Sequence[Tensor], layout: str, resident: str, shape: Sequence[int], parts: int
 ) -> Tensor:
-    return backends.decode(_weight_of(payloads, device_type, resident, shape, parts))
+    return backends.decode(_weight_of(payloads, layout, resident, shape, parts))
 
 
 @torch.library.custom_op("unweight::gather", mutates_args=())
 def gather_op(
     payloads: Sequence[Tensor],
-    device_type: str,
+    layout: str,
     resident: str,
     shape: Sequence[int],
     parts: int,
     indices: Tensor,
 ) -> Tensor:
-    weight = _runnable(_weight_of(payloads, device_type, resident, shape, parts))
+    weight = _runnable(_weight_of(payloads, layout, resident, shape, parts))
     _check_device(weight, indices)
     return backends.backend_of(weight).gather(weight, indices)
 
@@ -118,7 +118,7 @@ def gather_op(
 @torch.library.custom_op("unweight::multiply", mutates_args=())
 def multiply_op(
     payloads: Sequence[Tensor],
-    device_type: str,
+    layout: str,
     resident: str,
     shape: Sequence[int],
     parts: int,
@@ -128,7 +128,7 @@ def multiply_op(
     kernel: str,
     decoder_sms: int,
 ) -> Tensor:
-    weight = _runnable(_weight_of(payloads, device_type, resident, shape, parts))
+    weight = _runnable(_weight_of(payloads, layout, resident, shape, parts))
     return multiply(weight, x, bias, Choice(pipeline, kernel, decoder_sms))
 
 

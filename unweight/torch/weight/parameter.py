@@ -139,9 +139,9 @@ class CompressedParameter(LazyTensor):
         if packed is None:
             return ["inner_0"], (self.dtype,)
         packed.check()
-        payloads, device_type, resident, _, parts = ops.fields_of(packed)
+        payloads, layout, resident, _, parts = ops.fields_of(packed)
         names = [f"inner_{number}" for number in range(len(payloads))]
-        return names, (self.dtype, device_type, resident, packed.shape, parts)
+        return names, (self.dtype, layout, resident, packed.shape, parts)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, *layout: Any) -> Tensor:
@@ -239,7 +239,6 @@ def moved(weight: CompressedParameter, device: torch.device, non_blocking: bool 
     store = weight.store
     assert isinstance(store.values, PackedWeight)
     if device.type != "cpu":
-        backends.backend_for(device).hardware(device)
         format = backends.format_for(device, store.values.resident)
         store.values = backends.repack(store.values, format)
     return Store(store.values.to(device, non_blocking), store.dtype, store.name)
@@ -302,7 +301,8 @@ def _copy(weight: Any, values: Tensor, non_blocking: bool = False) -> Any:
 def _pin_memory(weight: Any, device: Any = None) -> Any:
     if not _has_bytes(weight):
         return NotImplemented
-    format = backends.format_for(torch.device("cuda"), weight.packed.resident)
+    gpu = torch.accelerator.current_accelerator() or torch.device("cuda")
+    format = backends.format_for(gpu, weight.packed.resident)
     pinned = backends.repack(weight.packed, format).with_payloads(Tensor.pin_memory)
     return _alias(Store(pinned, weight.dtype, weight.store.name))
 

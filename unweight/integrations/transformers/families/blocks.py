@@ -32,8 +32,8 @@ def expect_no_dropout(part: Part) -> None:
 
 
 def _expect_on_cpu(part: Part, weight: PackedWeight) -> None:
-    if weight.device.type != "cpu" or weight.format.device_type != "cpu":
-        raise part.unsupported(f"is on {weight.device}, packed for {weight.format.device_type}")
+    if weight.device.type != "cpu" or weight.format.layout != cpu.LAYOUT:
+        raise part.unsupported(f"is on {weight.device}, in the {weight.format.layout} layout")
 
 
 def linear(part: Part) -> spec.Linear:
