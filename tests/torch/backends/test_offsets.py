@@ -62,5 +62,5 @@ def test_an_empty_matrix(shape):
 
 @pytest.mark.parametrize("row", [-1, 30, 31, 32])
 def test_a_row_of_padding_cannot_be_looked_up(row):
-    with pytest.raises((IndexError, RuntimeError), match="(?i)index"):
+    with pytest.raises((IndexError, RuntimeError), match=r"(?i)index"):
         stock.gather(pack(bf16(gaussian(30, 64))), torch.tensor([row]))

@@ -61,7 +61,7 @@ def test_auto_counts_compressed_sizes(placed):
 def test_auto_knows_that_huffman_saves_nothing_on_stock_operators(placed, monkeypatch):
     monkeypatch.setattr(placement, "backend_for", lambda gpu: backends.stock)
     dense = transformers.AutoModelForCausalLM.from_pretrained("source").get_memory_footprint()
-    room = {0: int(0.74 * dense), "cpu": "1GB"}
+    room = {0: int(0.755 * dense), "cpu": "1GB"}
     assert placed("auto", "huffman", max_memory=room)[0] == [*["cuda:0"] * 3, "cpu"]
     monkeypatch.setattr(placement, "backend_for", lambda gpu: backends.cuda)
     assert placed("auto", "huffman", max_memory=room)[0] == ["cuda:0"] * 4

@@ -75,9 +75,10 @@ class Experts(CompressedLayer):
             # A route to no expert, as to another rank's, adds nothing.
             inside = chosen.clamp(0, next(iter(stacks.values())).shape[0] - 1)
             chosen, weights = inside, weights.masked_fill(inside != chosen, 0)
-            # To ask a GPU which experts it wants would be to wait for it.
-            if chosen.is_cpu and not is_watched(chosen) and not is_transformed():
-                wanted = chosen.unique().tolist()
+            # To ask a GPU which experts it wants is to wait for it.
+            skips = backends.backend_of(next(iter(stacks.values()))).SKIPS_EXPERTS
+            if skips and not is_watched(chosen) and not is_transformed():
+                wanted = chosen.cpu().unique().tolist()
         dense = {
             name: backends.backend_of(packed).decode(packed, wanted).to(getattr(self, name).dtype)
             if wanted is not None
