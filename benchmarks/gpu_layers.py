@@ -3,8 +3,9 @@
 A layer is four matmuls: q, k and v together, o, gate and up together, and down. cuBLAS gets each as
 one concatenated matrix, and is spared the SiLU that ours applies. Copies of the weights rotate past
 the L2. The Huffman decoder runs in line, on all SMs. "control" is our matmul on uncompressed tiles,
-which tells the cost of rebuilding from that of the matmul. "Dense GB/s" is the uncompressed bytes
-over the time, and the last four columns are times cuBLAS for each matmul.
+which tells the cost of rebuilding from that of the matmul. "stock" is the backend in torch's own
+operators. "Dense GB/s" is the uncompressed bytes over the time, and the last four columns are times
+cuBLAS for each matmul.
 """
 
 import functools
@@ -24,6 +25,9 @@ from unweight.cuda.launchers import Launcher
 from unweight.cuda.matmul import Matmul
 from unweight.cuda.tiles import TiledMatrix, dense_tiles, pack_bits
 from unweight.cuda.variants import HOPPER_ARCH, HOPPER_MATMULS
+from unweight.plans import AUTO
+from unweight.torch.backends import cpu, stock
+from unweight.torch.packed import PackedWeight
 from unweight.tuning import graphs
 
 import gpu_rows
@@ -49,6 +53,7 @@ class Way(NamedTuple):
 
 
 CUBLAS, DIRECT, CHAINED = Way("cublas"), Way("direct"), Way("direct", is_chained=True)
+STOCK = Way("stock")
 FORMS = {"control": "tiles", "transcode": "huffman", "exponent": "huffman"}  # Or else "palette".
 
 
@@ -87,6 +92,11 @@ class Projection:
             )
         return list(zip(*copies_of_each, strict=True))
 
+    @functools.cached_property
+    def _for_stock(self) -> list[PackedWeight]:
+        packed = stock.repack(cpu.pack(self.dense[0].cpu()), "palette")
+        return [packed.to(self.device) for _ in self.dense]
+
     def _is_gated(self, way: Way, tokens: int) -> bool:
         can_gate = way.pipeline == "direct" and tokens <= self.launcher.max_gated_tokens
         return can_gate and len(self.rows) == 2
@@ -94,6 +104,10 @@ class Projection:
     def multiply(self, way: Way, x: Tensor, copy: int) -> list[Tensor]:
         if way == CUBLAS:
             return [F.linear(x, self.dense[copy])]
+        if way == STOCK:
+            product = stock.multiply(self._for_stock[copy], x, None, AUTO)
+            assert product is not None
+            return [product]
         launcher = control_for(self.launcher.device) if way.pipeline == "control" else self.launcher
         stream = torch.cuda.current_stream().cuda_stream if x.is_cuda else 0
         matrices = self.matrices(FORMS.get(way.pipeline, "palette"))[copy]
@@ -184,7 +198,8 @@ class Layer:
             for name, time in zip(self.projections, times, strict=True):
                 figures[name] = time[CUBLAS] / time[way]
             card, backend = self.launcher.device, self.launcher.name
-            gpu_rows.print_row(table, card, backend, variants[way], figures)
+            labels = ("stock", "torch's operators") if way == STOCK else (backend, variants[way])
+            gpu_rows.print_row(table, card, *labels, figures)
 
 
 def report_ceiling(launcher: Launcher, size: int) -> None:
@@ -212,7 +227,8 @@ def main(toy: bool, brief: bool) -> None:
         ways = [usual[0]._replace(kernel=kernel) for kernel in kernels]
         ways += [Way("control", is_chained=True)] * is_hopper
         layer.report("Each kernel", tokens, ways)
-    others = [Way("full"), Way("transcode"), *[Way("exponent")] * ("exponent" in launcher.tiles)]
+    others = [Way("full"), STOCK, Way("transcode")]
+    others += [Way("exponent")] * ("exponent" in launcher.tiles)
     for tokens in token_counts[:5]:
         layer.report("The other pipelines", tokens, others)
     if not toy:
