@@ -40,6 +40,7 @@ def fresh_selection(monkeypatch, kernel_cache):
     monkeypatch.setenv("UNWEIGHT_CACHE", str(kernel_cache))
     monkeypatch.delenv("UNWEIGHT_BACKEND", raising=False)
     monkeypatch.setattr(selection, "_launchers", {})
+    monkeypatch.setattr("unweight.torch.backends.selection._chosen", {})
 
 
 @pytest.fixture(autouse=True)
@@ -97,6 +98,14 @@ def backend(request, target, monkeypatch):
     return request.param
 
 
+def assert_no_fallback():
+    """A broken kernel must not pass a test on stock operators."""
+    from unweight.torch import backends
+
+    fell_back = backends.stock in backends.selection._chosen.values()
+    assert not fell_back or os.environ.get("UNWEIGHT_BACKEND") == "stock"
+
+
 @pytest.fixture
 def torch_device(target, monkeypatch, request):
     """The GPU, or else the CPU made to stand for one: a move to it repacks for the GPU backend."""
@@ -107,6 +116,7 @@ def torch_device(target, monkeypatch, request):
     if target.stand_in is None:
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA build of torch")
+        request.addfinalizer(assert_no_fallback)
         return torch.device("cuda", 0)
 
     memory, address_of = target.stand_in.memory, torch.Tensor.data_ptr

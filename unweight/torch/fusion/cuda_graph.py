@@ -26,7 +26,7 @@ class Uncapturable(Exception):
 
 
 def is_gpu(device: torch.device) -> bool:
-    return backends.BACKENDS.get(device.type) is backends.cuda
+    return backends.runs_on(device, backends.cuda)
 
 
 def spare_bytes(device: torch.device) -> int:
