@@ -151,13 +151,22 @@ def stock_loaders_restored(monkeypatch):
     monkeypatch.setattr(auto_loading, "_patch", patch)
 
 
+def _fetched(name):
+    try:
+        return hub.locate(name).path
+    except UnweightError as error:
+        pytest.skip(f"the model cannot be fetched: {error}")
+
+
 @pytest.fixture(scope="session")
 def real_model():
     """A trained model's folder. It is fetched from the Hub on the first run."""
-    try:
-        return hub.locate(REAL_MODEL).path
-    except UnweightError as error:
-        pytest.skip(f"the model cannot be fetched: {error}")
+    return _fetched(REAL_MODEL)
+
+
+@pytest.fixture(scope="session")
+def real_moe():
+    return _fetched("ibm-granite/granite-3.1-1b-a400m-instruct")
 
 
 @pytest.fixture(scope="session")

@@ -16,6 +16,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 _setup_privateuseone_for_python_backend("third")
 torch.accelerator.empty_cache = lambda: None  # It has no allocator of its own.
+torch.accelerator.synchronize = lambda device=None: None  # Nor a queue.
 DEVICE, aten = torch.device("third", 0), torch.ops.aten
 
 _MISSING = {aten.take, aten.put_}

@@ -21,6 +21,21 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: scripts/test-native
+  metal:
+    runs-on: macos-15
+    timeout-minutes: 30
+    env:
+      PYTHONSAFEPATH: "1" # So the kernels are those that the package ships.
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: python -m pip install "pip>=25.1"
+      - run: python -m pip install ".[torch]" --group test
+      # With no GPU the tests would all be skipped, and the job would pass.
+      - run: python -c "import torch; assert torch.backends.mps.is_available()"
+      - run: python -m pytest -m gpu tests/torch/backends/test_metal.py
   portable:
     strategy:
       fail-fast: false

@@ -7,16 +7,12 @@ import sys
 import weakref
 
 import pytest
-import safetensors
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 from torch._dynamo.backends.common import aot_autograd
 
 import unweight
-from unweight.checkpoint import hub
 from unweight.cuda import selection
-from unweight.errors import UnweightError
 from unweight.integrations.transformers.decoder import graphs
 from unweight.integrations.transformers.text.sequence import CachedSequence
 from unweight.torch import backends
@@ -24,48 +20,18 @@ from unweight.torch.fusion.cuda_graph import Graph
 from unweight.torch.fusion.qkv import with_fused_qkv
 
 from engine_models import assert_near, make, prefill, step
+from real_models import cut_down
 from tensors import assert_same_bits, normal
 
 TINY = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "head_dim": 8}
 TINY |= {"num_attention_heads": 4, "vocab_size": 16}
 IDS = torch.randint(3, 16, (3, 45), generator=torch.Generator().manual_seed(0))
-VOCABULARY = 384
 
 
 @pytest.fixture(autouse=True)
 def no_grad():
     with torch.no_grad():
         yield
-
-
-@pytest.fixture
-def real_moe():
-    try:
-        return hub.locate("ibm-granite/granite-3.1-1b-a400m-instruct").path
-    except UnweightError as error:
-        pytest.skip(f"the model cannot be fetched: {error}")
-
-
-def cut_down(folder, cli, **sizes):
-    """A real model with one layer and these sizes, as ./bundle. It returns the same in FP32.
-
-    Each tensor is the leading corner of the real one.
-    """
-    config = transformers.AutoConfig.from_pretrained(folder)
-    config.update({"num_hidden_layers": 1, "vocab_size": VOCABULARY, **sizes})
-    if getattr(config, "layer_types", None):
-        del config.layer_types[1:]
-    dense = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    dense.save_pretrained("source")
-    path = "source/model.safetensors"
-    with safetensors.safe_open(folder / "model.safetensors", "pt") as real:
-        corners = {
-            name: real.get_slice(name)[tuple(map(slice, tensor.shape))].contiguous()
-            for name, tensor in load_file(path).items()
-        }
-    save_file(corners, path, {"format": "pt"})
-    cli("compress", "source", "--for", "inference", "-o", "bundle")
-    return transformers.AutoModelForCausalLM.from_pretrained("source", dtype=torch.float32)
 
 
 def forwards_during(work):

@@ -1,7 +1,8 @@
-"""The stock backend on a device that is not the CPU. test_third_device.py runs this file."""
+"""The backends on a device that is not the CPU. test_third_device.py runs this file."""
 
 import contextlib
 import copy
+from unittest import mock
 
 import accelerate
 import peft
@@ -11,10 +12,13 @@ import transformers
 from torch import nn
 
 import unweight
+from unweight.plans import AUTO
 from unweight.torch import backends
 from unweight.torch.backends import slices
 from unweight.torch.loading.device_map import one_device
+from unweight.tuning import linear_bench
 
+import metal_stand_in
 from conformance import Conformance, assert_close
 from samples import gaussian, read_folder, with_outliers
 from tensors import (
@@ -24,6 +28,7 @@ from tensors import (
     expected_of_experts,
     normal,
     save_llama,
+    word_tokenizer,
 )
 from third_device import DEVICE, counting
 
@@ -38,6 +43,36 @@ class TestStock(Conformance):
     @pytest.fixture
     def device(self):
         return DEVICE
+
+
+class TestMetal(Conformance):
+    @pytest.fixture
+    def backend(self):
+        return "metal"
+
+    @pytest.fixture
+    def device(self, monkeypatch):
+        return metal_stand_in.install(monkeypatch, DEVICE)
+
+    @torch.no_grad()
+    def test_nothing_waits(self, place):
+        dense = dense_experts(6, 64, 24)
+        (metal, gate_up), (_, down) = place(dense.gate_up_proj, parts=2), place(dense.down_proj)
+        matrix = place(dense.gate_up_proj[0])[1]
+        inputs = normal(9, 64), torch.arange(18).view(9, 2) % 7, normal(9, 2)
+        x, chosen, weights = (tensor.to(DEVICE) for tensor in inputs)
+        with counting() as work:
+            metal.experts(gate_up, down, x[:8], chosen[:8], weights[:8])
+            metal.gather(matrix, chosen)
+            metal.multiply(matrix, x, None, AUTO)
+        assert not work.waits
+        with counting() as work:
+            metal.multiply(matrix, x[1:], None, AUTO)
+        assert not work.traffic and not work.waits  # The kernel is all that runs.
+
+    def test_doctor_and_auto(self, device, cli):
+        assert "third:0: third: the metal backend runs" in cli("doctor").stdout
+        assert one_device("auto").type == "third"
 
 
 def on_device(bits, **options):
@@ -79,6 +114,19 @@ def test_only_the_chosen_experts_are_decoded():
     assert sum(work.traffic) < 32 * 2 * 3 * 128 * 128  # A sixteenth of the weights.
 
 
+@torch.no_grad()
+def test_experts_are_all_decoded_while_a_graph_is_captured(monkeypatch):
+    dense = dense_experts(4, 64, 32)
+    experts = unweight.compress_model(copy.deepcopy(dense)).to(DEVICE)
+    inputs = normal(1, 64), torch.tensor([[3, 1]]), normal(1, 2).sigmoid()
+    moved, decode = [tensor.to(DEVICE) for tensor in inputs], mock.Mock(wraps=slices.decode)
+    experts(*moved)  # Its first call is probed.
+    monkeypatch.setattr(backends.stock, "may_wait_for", lambda _: False)
+    monkeypatch.setattr(slices, "decode", decode)
+    assert_close(experts(*moved), expected_of_experts(dense, *inputs), 0.02)
+    assert [call.args[2] for call in decode.call_args_list] == [None, None]
+
+
 def test_there_and_back(resident):
     dense = dense_linear(with_outliers(70, 200))
     layer = unweight.Linear.from_linear(dense, resident).to("third")
@@ -111,6 +159,7 @@ def test_offloading_repacks_once(monkeypatch):
     monkeypatch.setattr(backends.stock, "decode", None)
     assert_close(layer(x), expected)
     assert layer.weight.is_meta
+    assert "weight" in str(unweight.explain(layer))
 
 
 @pytest.fixture
@@ -154,6 +203,20 @@ def test_lora_trains_as_on_the_dense_model(dense_model):
 def test_doctor_names_the_backend(cli):
     text = cli("doctor").stdout
     assert "third:0: third: the stock backend runs\n  Unweight has no kernels for third" in text
+
+
+def test_the_commands_take_the_device(dense_model, cli, monkeypatch):
+    monkeypatch.setattr(linear_bench, "COLD_BYTES", 1 << 16)
+    options = ["--device", "third", "--shape", "64x128", "--batch-sizes", "1,20"]
+    assert "third, the stock backend" in cli("bench", *options).stdout
+    report = cli.json("bench", *options)
+    for batch in report["batches"]:
+        assert batch["milliseconds"].keys() == {"unweight", "bf16", "fp32"}
+        assert batch["relative_error"] < 0.01
+    word_tokenizer().save_pretrained("source")
+    cli("compress", "source", "-o", "talking")
+    options = ["generate", "talking", "w5 w9", "--max-new-tokens", 3]
+    assert cli(*options, "--device", "third").stdout == cli(*options).stdout
 
 
 def test_a_real_model_gives_the_dense_ones_tokens(real_model, cli):

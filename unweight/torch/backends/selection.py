@@ -8,15 +8,16 @@ import threading
 import torch
 
 from unweight.errors import UnweightError
-from unweight.torch.backends import cpu, cuda, offsets, selfcheck, stock
+from unweight.torch.backends import cpu, cuda, metal, offsets, selfcheck, stock
 from unweight.torch.backends.protocol import Backend
 from unweight.torch.packed import PackedWeight
 
 logger = logging.getLogger(__name__)
 
 # Our kernels, by the type of the device. Each says which devices of that type it supports.
-BACKENDS: dict[str, Backend] = {"cpu": cpu, "cuda": cuda}
-_FORCED = {"hopper": cuda, "triton": cuda, "stock": stock}  # By the value of UNWEIGHT_BACKEND.
+BACKENDS: dict[str, Backend] = {"cpu": cpu, "cuda": cuda, "mps": metal}
+# By the value of UNWEIGHT_BACKEND.
+_FORCED = {"hopper": cuda, "triton": cuda, "metal": metal, "stock": stock}
 _BY_LAYOUT: dict[str, Backend] = {backend.LAYOUT: backend for backend in (cpu, cuda, stock)}
 
 _chosen: dict[tuple[Backend | None, torch.device], Backend] = {}  # By the kernels and the device.

@@ -123,9 +123,14 @@ def swiglu(gate: PackedWeight, up: PackedWeight, down: PackedWeight, x: Tensor) 
     return None
 
 
+def may_wait_for(tensor: Tensor) -> bool:
+    """Whether the host may read it. That would break the capture of a CUDA graph."""
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def experts(
     gate_up: PackedWeight, down: PackedWeight, x: Tensor, chosen: Tensor, weights: Tensor
 ) -> Tensor | None:
-    if not x.is_floating_point():
+    if not x.is_floating_point() or not may_wait_for(chosen):
         return None
     return slices.experts(_decode_groups, gate_up, down, x, chosen, weights)

@@ -77,7 +77,8 @@ class Experts(CompressedLayer):
             chosen, weights = inside, weights.masked_fill(inside != chosen, 0)
             # To ask a GPU which experts it wants is to wait for it.
             skips = backends.backend_of(next(iter(stacks.values()))).SKIPS_EXPERTS
-            if skips and not is_watched(chosen) and not is_transformed():
+            is_readable = backends.stock.may_wait_for(chosen) and not is_watched(chosen)
+            if skips and is_readable and not is_transformed():
                 wanted = chosen.cpu().unique().tolist()
         dense = {
             name: backends.backend_of(packed).decode(packed, wanted).to(getattr(self, name).dtype)
