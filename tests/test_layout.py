@@ -10,8 +10,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # From the bottom up. A module that is not named here may lie wherever it makes no cycle.
 ORDERS = {
-    "unweight": "errors system _native sizes cores toml_files codec files checkpoint bundle delta "
-    "archive cuda plans torch sync integrations tuning serve cli",
+    "unweight": "errors system _native sizes cores toml_files codec lowrank files checkpoint "
+    "bundle delta archive cuda plans torch sync integrations tuning serve cli",
     "unweight.torch": "internals packed backends weight guard layers fusion engine loading explain",
     "unweight.integrations": "connect transformers diffusers models auto_loading vllm",
     "unweight.integrations.transformers": "families decoder loading text",

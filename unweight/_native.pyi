@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _Bytes = NDArray[np.uint8]
+_Floats = NDArray[np.float32]
 # A numpy array, or the DLPack capsule of a torch tensor.
 _Array = object
 
@@ -25,6 +26,11 @@ class Decoder(Enum):
     SHUFFLES = 0
     PDEP = 1
     BYTE_EXPAND = 2
+
+class FloatType(Enum):
+    BF16 = 0
+    F16 = 1
+    F32 = 2
 
 class Matrix:
     def __init__(self, payload: _Array, rows: int, columns: int, form: Form) -> None: ...
@@ -72,6 +78,31 @@ def ans_encode(
     chunk: _Bytes,
 ) -> int: ...
 def ans_decode(chunk: _Bytes, base: _Bytes | None, out: _Bytes) -> None: ...
+def rice_bound(components: int, length: int, /) -> int: ...
+def rice_encode(integers: _Floats, out: _Bytes) -> int: ...
+def rice_decode(stored: _Bytes, integers: _Floats) -> int: ...
+def low_rank_predict(
+    left: _Floats,
+    right: _Floats,
+    product_type: FloatType,
+    sum_type: FloatType,
+    type: FloatType,
+    first: int,
+    base: _Bytes,
+    out: _Bytes,
+) -> None: ...
+def low_rank_compare(
+    source: _Bytes,
+    base: _Bytes,
+    type: FloatType,
+    relative_slack: float,
+    least_slack: float,
+    softness: float,
+    max_error: float,
+    is_hinged: bool,
+    residuals: _Floats,
+    weights: _Floats,
+) -> None: ...
 def palette_size_range(rows: int, columns: int, /) -> tuple[int, int]: ...
 def palette_encode(source: _Bytes, columns: int, chunk: _Bytes) -> int: ...
 def palette_columns(chunk: _Bytes, source_bytes: int, /) -> int: ...

@@ -22,6 +22,7 @@ const Kernels& kernels();
 
 void bind_codec(nb::module_& m);
 void bind_gpu_pack(nb::module_& m);
+void bind_low_rank(nb::module_& m);
 void bind_matrix(nb::module_& m);
 void bind_model(nb::module_& m);
 void bind_snapshot(nb::module_& m);

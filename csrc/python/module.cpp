@@ -88,6 +88,7 @@ NB_MODULE(_native, m) {
 
   bind_codec(m);
   bind_gpu_pack(m);
+  bind_low_rank(m);
   bind_matrix(m);
   bind_model(m);
   bind_snapshot(m);

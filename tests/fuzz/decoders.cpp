@@ -2,9 +2,11 @@
 //
 // An input is a chunk as it would be stored, with no checksum in the way. Every instruction set
 // must refuse it or decode it, alike, inside its buffers.
+#include <cmath>
 #include <cstdlib>
 
 #include "cpu/codec/ans.h"
+#include "cpu/codec/rice.h"
 #include "gpu_pack/tile_packer.h"
 
 namespace {
@@ -59,6 +61,36 @@ Buffer encode_ans(const Kernels& kernels, const Buffer& input) {
   } catch (const FormatError&) {
   }
   std::abort();
+}
+
+// Seven bytes give a matrix and a range of it, and a term follows, as codec/low_rank.py reads it.
+Buffer predict(const Kernels& kernels, const Buffer& input) {
+  using namespace low_rank;
+  require(input.size() > 9, "is cut short");
+  const size_t rank = 1 + input[0], rows = 1 + 2 * input[1], columns = 1 + input[2];
+  const auto type_at = [&](size_t at) { return FloatType(input[at] % 3); };
+  const size_t first = read_unaligned<uint16_t>(&input[4]) % (rows * columns);
+  const size_t count = ceil_div((rows * columns - first) * (1 + input[6]), 256);
+  size_t at = 9 + rank;
+  require(at < input.size(), "is cut short");
+  std::vector<float> left(rank * rows), right(rank * columns);
+  at += rice::decode(input.data() + at, input.size() - at, rank, rows, left.data());
+  rice::decode(input.data() + at, input.size() - at, rank, columns, right.data());
+
+  Buffer coded(rice::encoded_bound(rank, rows) + sizeof(uint64_t));
+  coded.resize(rice::encode(left.data(), rank, rows, coded.data()));
+  std::vector<float> again(left.size());
+  rice::decode(coded.data(), coded.size(), rank, rows, again.data());
+  if (again != left) std::abort();
+
+  for (size_t i = 0; i < left.size(); ++i) {
+    left[i] = std::ldexp(left[i], std::clamp<int>(int8_t(input[9 + i / rows]), -100, 64));
+  }
+  Buffer base(count * width_of(type_at(3))), out(base.size());
+  for (size_t i = 0; i < base.size(); ++i) base[i] = input[i % input.size()];
+  kernels.low_rank_predict({left.data(), right.data(), rank, rows, columns, type_at(7), type_at(8)},
+                           {type_at(3), first, count, base.data(), out.data()});
+  return out;
 }
 
 void multiply(const Kernels& kernels, const Resident& matrix) {
@@ -124,7 +156,7 @@ Buffer decode_palette(const Kernels& kernels, const Buffer& stored) {
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const Buffer stored(data, data + size);
-  for (const auto decode : {decode_huffman, decode_palette, decode_ans, encode_ans}) {
+  for (const auto decode : {decode_huffman, decode_palette, decode_ans, encode_ans, predict}) {
     std::vector<Buffer> results;
     for (const Kernels* kernels : available_kernels()) {
       try {

@@ -3,6 +3,7 @@
 
 #include "cpu/codec/coded_layout.h"
 #include "cpu/codec/huffman_code.h"
+#include "cpu/codec/low_rank.h"
 
 namespace unweight {
 
@@ -17,6 +18,9 @@ struct CodecKernels {
   coded::PanelHeader (*panel_encode)(const uint8_t* weights, size_t rows, size_t columns,
                                      uint8_t* runs, uint8_t* side);
   palette::Chunk (*panel_transcode)(const coded::Matrix& matrix, size_t panel, uint8_t* scratch);
+  void (*low_rank_predict)(const low_rank::Term& term, const low_rank::Range& range);
+  void (*low_rank_compare)(const low_rank::Block& block, const low_rank::Loss& loss,
+                           float* residuals, float* weights);
 };
 
 }  // namespace unweight
