@@ -19,7 +19,7 @@ from unweight.checkpoint.folder import index_shards
 from unweight.errors import UnweightError
 from unweight.files.limits import MAX_HEADER_BYTES
 from unweight.files.local import InputFile
-from unweight.files.names import is_bundle, is_bundle_part, is_named_as_tensors, is_weights
+from unweight.files.names import PICKLE_SUFFIXES, is_bundle, is_bundle_part, is_weights
 from unweight.system import memory_bytes
 from unweight.torch.loading.tensors import StoredTensor, bundle_tensors, file_tensors
 
@@ -124,7 +124,7 @@ class Source:
         on_disk = (posixpath.join(self._subfolder, path.name) for path in self.folder.glob("*"))
         for path in sorted({*on_disk, *self._left_on_hub}):
             folder, name = posixpath.split(path)
-            is_model = is_weights(name) or is_named_as_tensors(name) or name == ADAPTER_CONFIG
+            is_model = is_weights(name) or name.endswith(PICKLE_SUFFIXES) or name == ADAPTER_CONFIG
             is_here = folder == self._subfolder and not name.startswith(".")
             if is_model and is_here and self._files.is_added(path):
                 raise UnweightError(
