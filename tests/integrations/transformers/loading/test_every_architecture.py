@@ -18,6 +18,28 @@ from tiny_models import CAUSAL_ARCHITECTURES, tiny_model
 IDS = torch.randint(3, 200, (1, 11), generator=torch.Generator().manual_seed(0))
 NATIVE = {"llama", "gemma3_text", "qwen3_moe"}
 SAMPLE = sorted({*random.Random(0).sample(CAUSAL_ARCHITECTURES, 12), *NATIVE, "olmo"})
+# These fail without Unweight: `tiny_model` cannot shrink them, or they need other inputs or timm.
+CANNOT_RUN_SMALL = [
+    "bailing_hybrid",
+    "blt",
+    "cohere_compass_text",
+    "dory",
+    "dots3_note",
+    "gemma3n",
+    "gemma4_assistant",
+    "gemma4_unified_assistant",
+    "inkling2_loop_text",
+    "inkling2_text",
+    "kimi_linear",
+    "kolibri1_1",
+    "musicgen",
+    "musicgen_melody",
+    "qwen4_exp",
+    "qwen4_exp_text",
+    "xlnet",
+    "zamba",
+    "zamba2",
+]
 
 
 def pytest_generate_tests(metafunc):
@@ -53,12 +75,11 @@ def errors(actual, expected):
 @torch.no_grad()
 @pytest.mark.slow
 def test_against_dense(kind, record_property, caplog):
-    try:
-        dense = tiny_model(kind)
-        expected, generated, tokens = run(dense)
-        wide = run(copy.deepcopy(dense).float())[0]
-    except Exception as error:
-        pytest.skip(f"{kind} cannot be built small and run dense: {error!r:.120}")
+    if kind in CANNOT_RUN_SMALL:
+        pytest.skip(f"{kind} cannot be built small and run dense")
+    dense = tiny_model(kind)
+    expected, generated, tokens = run(dense)
+    wide = run(copy.deepcopy(dense).float())[0]
 
     exact = unweight.compress_model(copy.deepcopy(dense), exact=True)
     assert exact.num_parameters() == dense.num_parameters()
