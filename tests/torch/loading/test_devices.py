@@ -113,6 +113,15 @@ for name in ("llama", "qwen3_moe"):
             "share": held(shard) / held(whole),
             "tokens": shard.generate(ids, max_new_tokens=4, do_sample=False).tolist(),
         }
+        torch.manual_seed(dist.get_rank())
+        results[f"{name} {exact}"]["tokens"] += shard.generate(
+            ids, max_new_tokens=4, do_sample=True
+        ).tolist()
+try:
+    shard(ids.roll(dist.get_rank()))
+    raise SystemExit("the ranks ran different tokens")
+except unweight.UnweightError as error:
+    assert "different tokens" in str(error)
 open(f"rank{dist.get_rank()}.json", "w").write(json.dumps(results))
 dist.destroy_process_group()
 """

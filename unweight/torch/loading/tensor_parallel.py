@@ -6,7 +6,8 @@ or its inner size. Experts are dealt out whole. Either way the ranks add up thei
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -111,6 +112,9 @@ class Sharding:
                 parent = model.get_submodule(_parent(path))
                 (parent if isinstance(parent, SwiGlu) else module).register_forward_hook(_add_ranks)
         model.register_state_dict_pre_hook(_refuse_saving)
+        model.register_forward_pre_hook(_check_same_tokens, with_kwargs=True)
+        if generate := getattr(model, "generate", None):
+            vars(model)["generate"] = partial(_generate_as_first_rank, generate)
 
 
 def _parent(path: str) -> str:
@@ -154,6 +158,31 @@ class _Sum(torch.autograd.Function):
 
 def _add_ranks(module: nn.Module, args: Any, output: Tensor) -> Any:
     return _Sum.apply(output)  # type: ignore[no-untyped-call]
+
+
+def _generate_as_first_rank(generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Runs `generate` from the first rank's random state, so that all sample the same tokens."""
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
+    states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
+    dist.broadcast_object_list(states, 0)
+    with torch.random.fork_rng(gpus, enabled=dist.get_rank() > 0):
+        torch.set_rng_state(states[0])
+        for gpu in gpus:
+            torch.cuda.set_rng_state(states[1], gpu)
+        return generate(*args, **kwargs)
+
+
+def _check_same_tokens(model: nn.Module, args: Any, kwargs: Any) -> None:
+    """Ranks that ran different tokens would add up their results all the same."""
+    tokens = args[0] if args else kwargs.get("input_ids")
+    if not isinstance(tokens, Tensor) or tokens.is_floating_point():
+        return
+    places = torch.arange(1, tokens.numel() + 1, device=tokens.device)
+    digest = ((tokens.flatten().long() + 1) * places.square()).sum()
+    extremes = torch.stack([digest, -digest])
+    dist.all_reduce(extremes, dist.ReduceOp.MAX)
+    if extremes.sum():
+        raise UnweightError("the ranks were given different tokens; give each the same input")
 
 
 def _refuse_saving(module: nn.Module, prefix: str, keep_vars: bool) -> None:
