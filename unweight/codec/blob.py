@@ -67,6 +67,9 @@ def decode(
 def _as_bits(array: Any) -> NDArray[np.uint16]:
     torch = sys.modules.get("torch")  # Whoever holds a tensor has imported it.
     if torch and isinstance(array, torch.Tensor) and array.dtype == torch.bfloat16:
+        if type(array) not in (torch.Tensor, torch.nn.Parameter):  # Its bits may not be its values.
+            given, array = array, torch.empty(array.shape, dtype=array.dtype, device="cpu")
+            array.copy_(given.detach())
         array = array.detach().cpu().view(torch.uint16).numpy()
     if not isinstance(array, np.ndarray) or array.dtype != np.uint16:
         found = getattr(array, "dtype", type(array).__name__)

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from unweight.torch.loading.parameters import tables_of
+from unweight.torch.tables import tables_of
 from unweight.torch.weight.parameter import packed_of
 
 

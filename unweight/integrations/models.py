@@ -10,6 +10,7 @@ from unweight.torch.loading.install import Installer, Job, report_dense, uninsta
 from unweight.torch.loading.parameters import compressible_parameters
 from unweight.torch.loading.source import Source, reject_unknown
 from unweight.torch.loading.state import load_state
+from unweight.torch.weight.sharing import unshare
 
 # isort: split
 import torch  # After unweight.torch, which says how to install it.
@@ -34,6 +35,8 @@ def compress_model(model: Model, resident: str = "palette", exact: bool = False)
     """
     installer = Installer(resident, exact)
     jobs = [Job(p, p.tensor().device) for p in compressible_parameters(model)]
+    if jobs:
+        unshare(model, but=[job.tensor() for job in jobs])
     installer.install(installer.pack(jobs))
     _connect(model)
     report_dense(model, type(model).__name__)
@@ -41,7 +44,10 @@ def compress_model(model: Model, resident: str = "palette", exact: bool = False)
 
 
 def decompress_model(model: Model) -> Model:
-    """Turn every compressed layer of `model` back into a plain one in place, and return it."""
+    """Turn every compressed layer of `model` back into a plain one in place, and return it.
+
+    A matrix is trainable again, unless it was frozen before compression or the user froze it since.
+    """
     uninstall(model)
     _connect(model)
     return model
@@ -58,7 +64,7 @@ def load_model(
     strict: bool = True,
     **options: Any,
 ) -> Model:
-    """Give `model` the bundle's tensors, by the names of its state dict, and return it.
+    """Give `model` the bundle's tensors, as its `load_state_dict` would, and return it.
 
     Its layers are compressed as by `compress_model`, with no dense copy on the way, so it may be on
     the meta device. Tensors keep the bundle's types. They go to `device`, or else to where the ones

@@ -9,7 +9,7 @@ from unweight.checkpoint.header import Tensor as TensorEntry
 from unweight.codec.layout import Bytes, ceil_div
 from unweight.errors import UnweightError
 from unweight.torch.loading.tensors import DTYPES
-from unweight.torch.weight.lazy import LazyTensor
+from unweight.torch.weight.lazy import LazyTensor, is_foreign
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -31,6 +31,8 @@ def _fault(name: Any, tensor: Any) -> str | None:
         return f"it is a {type(tensor).__name__} and not a tensor"
     if hasattr(tensor, "full_tensor"):  # Gathering it is a collective, which all ranks must join.
         return "it is sharded; give its full_tensor()"
+    if is_foreign(tensor):
+        return f"it is a {type(tensor).__name__}, whose memory need not be its values"
     if tensor.is_meta or tensor.is_nested or tensor.layout is not torch.strided:
         return "it has no dense values"
     if tensor.dtype not in _DTYPE_NAMES or (_DTYPE_NAMES[tensor.dtype] == "F4" and not tensor.ndim):

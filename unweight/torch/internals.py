@@ -135,6 +135,21 @@ def forbid_memory_access(tensor: Tensor) -> None:
     torch._C._set_throw_on_mutable_data_ptr(tensor)
 
 
+def has_other_users(tensor: Tensor) -> bool:
+    """Whether another tensor or process may see the memory of a plain tensor."""
+    storage = tensor.untyped_storage()
+    # `tensor` and `storage` are two of its users.
+    return storage.is_shared() or torch._C._storage_Use_Count(storage._cdata) > 2
+
+
+def has_own_operators(tensor: Tensor) -> bool:
+    """Whether its class redefines torch's operators, so that its memory need not be its values."""
+    kind: Any = type(tensor)
+    function = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
+    stock = Tensor.__torch_function__.__func__, disabled_torch_function  # type: ignore[attr-defined]
+    return function not in stock or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def borrow_storage(wrapper: Tensor, dense: Tensor) -> None:
     """Give a tensor subclass that has no memory that of `dense`, unseen by autograd."""
     is_inference = wrapper.is_inference()

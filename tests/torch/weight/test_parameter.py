@@ -253,7 +253,7 @@ def test_a_state_dict_decodes_only_when_it_is_used(pair, monkeypatch, tmp_path):
     other = unweight.Linear.from_linear(dense_linear(with_outliers(70, 200, seed=1), bias=True))
     with monkeypatch.context() as patch:
         patch.delattr("unweight.torch.backends.cpu.decode_rows")
-        state = layer.state_dict()
+        state = copy.deepcopy(layer.state_dict())
         layer.load_state_dict(other.state_dict())
     assert_same_bits(layer.weight, other.weight)
     torch.save(state, tmp_path / "a")

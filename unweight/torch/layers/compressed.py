@@ -8,14 +8,16 @@ from torch import Tensor, nn
 
 from unweight.torch.layers.class_swap import Swapped
 from unweight.torch.packed import PackedWeight
+from unweight.torch.weight.frozen import freeze_of
+from unweight.torch.weight.lazy import LazyTensor, is_foreign
 from unweight.torch.weight.parameter import (
     WHY_DENSE,
     CompressedParameter,
+    keep_trainable,
     pack_like,
     packed_of,
     rounded,
 )
-from unweight.torch.weight.store import Store
 
 
 class CompressedLayer(Swapped):
@@ -32,9 +34,12 @@ class CompressedLayer(Swapped):
             return None
         try:
             packed: PackedWeight | None = weight.store.runnable()
-            if packed is None or (torch.is_grad_enabled() and weight.requires_grad):
+            is_recording = torch.is_grad_enabled()
+            if packed is None or (is_recording and weight.requires_grad):
                 weight.make_dense("it was made trainable")
                 return None
+            if is_recording and (freeze := freeze_of(weight)):
+                freeze.note_use()
         except AttributeError:
             if type(weight) is CompressedParameter:
                 raise
@@ -64,33 +69,31 @@ class CompressedLayer(Swapped):
         """Compresses a plain tensor that replaces a weight. A parameter is kept, so ties hold."""
         old = vars(self).get("_parameters", {}).get(name)
         if (packed := packed_of(old)) and isinstance(value, Tensor):
+            freeze = freeze_of(old)
             if not isinstance(value, nn.Parameter):
+                if is_foreign(value):
+                    raise TypeError(f"a {type(value).__name__} cannot be compressed; make it plain")
                 if (new := pack_like(packed, value)) is None:
                     raise ValueError(
                         f"these {value.dtype} weights would be rounded; convert them to BF16"
                     )
                 value = CompressedParameter.of(rounded(new, old.dtype), old.store.name, old.dtype)
-            elif not packed_of(value) and not value.is_meta:
+                if freeze:
+                    keep_trainable(value, freeze)
+            elif not isinstance(value, LazyTensor) and not value.is_meta:
                 old.store.report("it was given a dense parameter")
                 vars(value).setdefault(WHY_DENSE, old.store.why_dense)
+                if freeze and hasattr(value, "placements"):  # FSDP's shard copies requires_grad.
+                    keep_trainable(value, freeze)
         super().__setattr__(name, value)
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name, weight in () if keep_vars else self.compressed_parameters().items():
-            entry = destination[prefix + name]
-            weight.store.entries[id(entry)] = entry
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        """Loads new values, which every alias sees but the entries of earlier state dicts."""
-        for name, weight in self.compressed_parameters().items():
-            if prefix + name in state_dict:
-                store = weight.store
-                old = Store(store.values, store.dtype, store.name)
-                for entry in store.entries.values():
-                    entry.store = old
-                store.entries.clear()
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """Loads new values. With `assign`, a new parameter is trained if the old one would be."""
+        freezes = {name: freeze_of(weight) for name, weight in self.compressed_parameters().items()}
+        super()._load_from_state_dict(*args, **kwargs)
+        for name, freeze in freezes.items():
+            if freeze:
+                keep_trainable(getattr(self, name), freeze)
 
     def swap_out(self) -> None:
         for option in ("exact", "choices"):

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from unweight.errors import UnweightError
 from unweight.plans import AUTO, FULL_DECODE, Choice, check_resident, covers
 from unweight.torch import backends
 from unweight.torch.guard.calls import linear_obstacle
@@ -13,7 +14,10 @@ from unweight.torch.internals import is_autocast_enabled, is_recorded, is_script
 from unweight.torch.layers.compressed import CompressedLayer
 from unweight.torch.packed import PackedWeight
 from unweight.torch.weight import ops
-from unweight.torch.weight.parameter import CompressedParameter
+from unweight.torch.weight.frozen import Freeze, is_meant_to_train, watch_training
+from unweight.torch.weight.lazy import is_foreign
+from unweight.torch.weight.parameter import CompressedParameter, keep_trainable
+from unweight.torch.weight.sharing import watch_sharing
 
 _PLAIN_BIASES = (nn.Parameter, Tensor)
 
@@ -41,6 +45,7 @@ class Linear(CompressedLayer, nn.Linear):
         is identical to `linear`'s and not only the weights.
         """
         check_resident(resident)
+        _check_copyable(linear)
         if linear.weight.ndim != 2:
             raise ValueError(
                 f"a weight must be a matrix, not of shape {tuple(linear.weight.shape)}"
@@ -49,10 +54,14 @@ class Linear(CompressedLayer, nn.Linear):
         copy = nn.Linear(1, 1, bias=False, device="meta").train(linear.training)
         copy.out_features, copy.in_features = packed.shape
         copy.weight = CompressedParameter.of(packed)
+        if is_meant_to_train(linear.weight):
+            keep_trainable(copy.weight, Freeze("weight"))
         if linear.bias is not None:
             copy.bias = nn.Parameter(linear.bias.detach().clone(), linear.bias.requires_grad)
         layer = cls.swap_in(copy)
         layer.exact = exact
+        watch_training(layer)
+        watch_sharing(layer)
         return layer
 
     @property
@@ -108,6 +117,21 @@ class Linear(CompressedLayer, nn.Linear):
         if pipeline == "full" or kernel != "auto" or self._parameters.get("bias", True) is not None:
             return None
         return self.runnable("weight")
+
+
+def _check_copyable(linear: nn.Linear) -> None:
+    """Refuse a layer that computes more than a product with the bits of its weight."""
+    kind = type(linear)
+    if kind.forward not in (nn.Linear.forward, Linear.forward):
+        raise UnweightError(
+            f"{kind.__name__}: has a forward of its own, which a copy would lose; "
+            "unweight.compress_model keeps it"
+        )
+    if is_foreign(linear.weight):
+        raise UnweightError(
+            f"{kind.__name__}: its weight is a {type(linear.weight).__name__}, whose values only "
+            "its own library knows; give the layer a plain tensor of them first"
+        )
 
 
 def _autocast(x: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from unweight.torch.loading.packing import Shard, pack, prepare
 from unweight.torch.loading.parameters import ModelParameter, parameters_of
 from unweight.torch.packed import PackedWeight
 from unweight.torch.weight.parameter import WHY_DENSE, CompressedParameter, packed_of
+from unweight.torch.weight.sharing import leave_other_processes
 
 logger = logging.getLogger(__name__)
 
@@ -76,11 +77,14 @@ class Installer:
 
 
 def uninstall(model: nn.Module) -> None:
-    """Make every compressed parameter dense and trainable, and every layer plain."""
+    """Make every compressed parameter dense, and every layer plain.
+
+    A matrix is trainable again unless the user has frozen it.
+    """
+    leave_other_processes(model)
     for parameter in list(model.parameters()):
         if isinstance(parameter, CompressedParameter):
             parameter.make_dense(None)
-            parameter.requires_grad_()
         vars(parameter).pop(WHY_DENSE, None)
     for module in model.modules():
         if isinstance(module, CompressedLayer):

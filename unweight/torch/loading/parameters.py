@@ -13,6 +13,8 @@ from unweight.torch.layers.embedding import Embedding
 from unweight.torch.layers.experts import STACK_NAMES, Experts, has_experts_interface, parts_of
 from unweight.torch.layers.linear import Linear
 from unweight.torch.packed import PackedWeight
+from unweight.torch.tables import adapter_modules
+from unweight.torch.weight.frozen import mark_replaced
 from unweight.torch.weight.lazy import LazyTensor
 from unweight.torch.weight.parameter import compress, packed_of, why_turned_dense
 
@@ -77,6 +79,7 @@ class ModelParameter(NamedTuple):
 
     def install(self, packed: PackedWeight, exact: bool) -> None:
         parameter = compress(self.tensor(), packed, self.name)
+        mark_replaced(self.tensor(), self.name)
         for _, module, attribute, _ in self.owners:
             module._parameters[attribute] = parameter  # type: ignore[assignment]
             if isinstance(module, nn.Embedding):
@@ -88,30 +91,13 @@ class ModelParameter(NamedTuple):
 
 
 def parameters_of(model: nn.Module) -> list[ModelParameter]:
-    adapters = {
-        module
-        for parent in model.modules()
-        for name in getattr(type(parent), "adapter_layer_names", ())  # As PEFT's layers have.
-        if isinstance(child := parent._modules.get(name), nn.Module)
-        for module in child.modules()
-    }
+    adapters = adapter_modules(model)
     owners: defaultdict[Tensor, list[Owner]] = defaultdict(list)
     for path, module in model.named_modules():
         for name, parameter in module._parameters.items():
             if parameter is not None:
                 owners[parameter].append(Owner(path, module, name, module in adapters))
     return [ModelParameter(shared) for shared in owners.values()]
-
-
-def tables_of(model: nn.Module) -> nn.Module:
-    """A bare module that shares the children, parameters and buffers of `model`.
-
-    An attribute of `model` can hold it without a cycle, which would delay freeing the weights.
-    """
-    tables = nn.Module()
-    for name in ("_modules", "_parameters", "_buffers"):
-        vars(tables)[name] = vars(model)[name]
-    return tables
 
 
 def compressible_parameters(model: nn.Module) -> list[ModelParameter]:

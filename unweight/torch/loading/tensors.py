@@ -177,19 +177,21 @@ def file_tensors(file: InputFile) -> dict[str, StoredTensor]:
 
 
 class UnreadTensor(LazyTensor):
-    """A BF16 tensor that is still in its file, for a loader to rename, tie and assign."""
+    """A tensor that is still in its file, for a loader to rename, tie and assign."""
 
     source: Callable[[], Tensor]
     _held: Tensor | None = None
 
     @classmethod
-    def of(cls, source: Callable[[], Tensor], shape: Sequence[int]) -> Self:
-        tensor = cls._blank(shape, torch.bfloat16, torch.device("cpu"))
+    def of(
+        cls, source: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype = torch.bfloat16
+    ) -> Self:
+        tensor = cls._blank(shape, dtype, torch.device("cpu"))
         tensor.source = source
         return tensor
 
     def alias(self) -> Self:
-        return self.of(self.source, self.shape)
+        return self.of(self.source, self.shape, self.dtype)
 
     def read(self) -> Tensor:
         return self.source() if self._held is None else self._held
@@ -200,6 +202,49 @@ class UnreadTensor(LazyTensor):
 
     def make_writable(self) -> Tensor:
         raise UnweightError("the model's own code writes to a weight while it is being loaded")
+
+
+class StreamedTensor(UnreadTensor):
+    """One that is read when it is indexed, as safetensors' slices are."""
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.read()[index]
+
+
+class WritableTensor(UnreadTensor):
+    """One that a module's hooks may change. It is then read, and its aliases see the change."""
+
+    _source: list[Callable[[], Tensor]]  # A cell, which the aliases share.
+
+    @property
+    def source(self) -> Callable[[], Tensor]:
+        return self._source[0]
+
+    @source.setter
+    def source(self, source: Callable[[], Tensor]) -> None:
+        self._source = [source]
+
+    def alias(self) -> Self:
+        alias = super().alias()
+        alias._source = self._source
+        return alias
+
+    def read(self) -> Tensor:
+        return self.source()
+
+    def hold(self) -> Tensor:
+        return self.make_writable()  # Whoever has its address can write there.
+
+    def make_writable(self) -> Tensor:
+        dense = self.read()
+        self._source[0] = lambda: dense
+        return dense
+
+    def _set_data(self, value: Tensor) -> None:
+        if (value.shape, value.dtype) != (self.shape, self.dtype):
+            raise UnweightError("the model's own code resizes or casts a weight as it is loaded")
+        dense = value.make_writable() if isinstance(value, LazyTensor) else value.detach()
+        self.source = lambda: dense
 
 
 @dataclass(frozen=True)
@@ -219,11 +264,11 @@ def _joining(join: Any) -> Callable[..., Any]:
     """A handler that joins unread tensors, so that experts are merged without being read."""
 
     def handler(tensors: Sequence[Any], dim: int = 0) -> Any:
-        if not all(isinstance(tensor, UnreadTensor) for tensor in tensors):
+        if not all(isinstance(t, UnreadTensor) and t.dtype is torch.bfloat16 for t in tensors):
             return NotImplemented
         shape = join([torch.empty(tensor.shape, device="meta") for tensor in tensors], dim).shape
         sources = tuple(tensor.source for tensor in tensors)
-        return UnreadTensor.of(Joined(join, sources, dim % len(shape)), shape)
+        return type(tensors[0]).of(Joined(join, sources, dim % len(shape)), shape)
 
     return handler
 
@@ -236,8 +281,9 @@ def read_remaining(model: nn.Module) -> None:
     """Read the tensors that were left in their files, keeping tied ones tied."""
     dense: dict[Tensor, Tensor] = {}
     for module in model.modules():
-        for name, tensor in [*module._parameters.items(), *module._buffers.items()]:
-            if not isinstance(tensor, LazyTensor) or isinstance(tensor, CompressedParameter):
+        for name, tensor in (vars(module) | module._parameters | module._buffers).items():
+            is_lazy = isinstance(tensor, LazyTensor) and not isinstance(tensor, CompressedParameter)
+            if not is_lazy or tensor.packed_store():
                 continue
             if tensor not in dense:
                 value, is_parameter = tensor.read(), name in module._parameters

@@ -181,6 +181,11 @@ class LazyTensor(Tensor):
         return f"{kind}(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
 
+def is_foreign(tensor: Tensor) -> bool:
+    """Whether it is another library's kind of tensor, whose values only that library can read."""
+    return not isinstance(tensor, LazyTensor) and internals.has_own_operators(tensor)
+
+
 def _run_dense(func: Any, args: Any, kwargs: Any) -> Any:
     """Has torch run an operator on the dense values of its lazy arguments."""
     written = [(t.make_writable(), t) for t in _written(func, args, kwargs)]

@@ -1,6 +1,7 @@
 """A frozen parameter that stays compressed until something trains it or writes to it."""
 
 import copy
+import sys
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -11,14 +12,18 @@ from torch import Tensor, nn
 from unweight.plans import Choice
 from unweight.torch import backends, internals
 from unweight.torch.packed import PackedWeight, from_fields
-from unweight.torch.weight import ops
-from unweight.torch.weight.lazy import LazyTensor, implements
+from unweight.torch.weight import memory, ops
+from unweight.torch.weight.frozen import FREEZE, REPLACED, Freeze, freeze_of, is_meant_to_train
+from unweight.torch.weight.lazy import LazyTensor, implements, is_foreign
 from unweight.torch.weight.store import Store, lock
 
 aten = torch.ops.aten
 
 WHY_DENSE = "_unweight_why_dense"  # The attribute that says why a plain parameter turned dense.
-_OWN_ATTRIBUTES = ("store", "source", "_source", "_take", "_held", "_is_param", WHY_DENSE)
+_OWN_ATTRIBUTES: tuple[str, ...] = ("store", "source", "_source", "_take", "_held", "_is_param")
+_OWN_ATTRIBUTES += (WHY_DENSE, FREEZE, REPLACED)
+# Functions that read a weight's `requires_grad` only to give it to its dense successor.
+_COPYING_FUNCTIONS = frozenset(("_resize_token_embeddings",))  # Of transformers.
 
 
 class CompressedParameter(LazyTensor):
@@ -75,8 +80,10 @@ class CompressedParameter(LazyTensor):
             if isinstance(other, LazyTensor):
                 other = other.alias() if packed_of(other) else other.make_writable()
             new = nn.Parameter(other.detach(), False) if self._is_param else other.detach()
-            Tensor.requires_grad_(new, self.requires_grad)
+            Tensor.requires_grad_(new, _needs_gradient(self))
             vars(new).update(_flags(self))
+            if freeze := freeze_of(self):
+                keep_trainable(new, freeze)
             if not packed_of(new) and self.store.why_dense:
                 vars(new)[WHY_DENSE] = self.store.why_dense
             internals.swap(self, new)
@@ -103,12 +110,20 @@ class CompressedParameter(LazyTensor):
                 return  # Another thread was first.
             dense = self.store.make_dense(reason)
             # Autograd may already have recorded one that requires a gradient.
-            if self._is_param and not self.requires_grad:
+            if self._is_param and not _needs_gradient(self):
                 self.become(dense)
 
     @property
     def requires_grad(self) -> bool:
-        return bool(Tensor.requires_grad.__get__(self))  # type: ignore[attr-defined]
+        freeze = freeze_of(self)
+        if freeze and memory.calling_package() != "unweight" and not internals.is_being_traced():
+            if sys._getframe(1).f_code.co_name in _COPYING_FUNCTIONS:
+                return True
+            if self.packed:
+                freeze.was_seen = True
+            else:
+                self.make_dense(None)  # It was written to, so it need be frozen no longer.
+        return _needs_gradient(self)
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
@@ -117,6 +132,7 @@ class CompressedParameter(LazyTensor):
     def requires_grad_(self, mode: bool = True) -> Tensor:
         if mode and self._is_param and not self.is_traced():
             self.make_dense("it was made trainable")
+        vars(self).pop(FREEZE, None)  # From here on it is the user's choice.
         return Tensor.requires_grad_(self, mode)
 
     def _set_data(self, value: Tensor) -> None:
@@ -152,8 +168,9 @@ class CompressedParameter(LazyTensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         if id(self) not in memo:
             store = copy.deepcopy(self.store, memo)
+            flags = self.requires_grad, copy.copy(freeze_of(self))
             with torch.inference_mode(False):
-                twin = _parameter(store, self.requires_grad) if self._is_param else _alias(store)
+                twin = _parameter(store, *flags) if self._is_param else _alias(store)
             memo[id(self)] = twin
         result: Tensor = memo[id(self)]
         return result
@@ -161,7 +178,7 @@ class CompressedParameter(LazyTensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickles a parameter compressed, and a state dict's entry as a dense tensor."""
         if self._is_param:
-            return _parameter, (self.store, self.requires_grad)
+            return _parameter, (self.store, self.requires_grad, freeze_of(self))
         return super().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -191,11 +208,29 @@ def _alias(store: Store) -> CompressedParameter:
     return alias
 
 
-def _parameter(store: Store, requires_grad: bool = False) -> CompressedParameter:
+def _parameter(
+    store: Store, requires_grad: bool = False, freeze: Freeze | None = None
+) -> CompressedParameter:
     parameter = _alias(store)
     Tensor.requires_grad_(parameter, requires_grad)
     parameter._is_param = True
+    if freeze:
+        vars(parameter)[FREEZE] = freeze
     return parameter
+
+
+def _needs_gradient(weight: Tensor) -> bool:
+    """`requires_grad` as autograd sees it."""
+    return bool(Tensor.requires_grad.__get__(weight))  # type: ignore[attr-defined]
+
+
+def keep_trainable(parameter: Tensor, freeze: Freeze) -> None:
+    """Make the successor of a frozen matrix trainable, or mark it likewise if it is compressed."""
+    if not isinstance(parameter, CompressedParameter) or not parameter.packed:
+        if parameter.is_floating_point() and not parameter.is_inference():
+            parameter.requires_grad_()
+    elif not parameter.requires_grad:
+        vars(parameter)[FREEZE] = freeze
 
 
 def _reduce_for_process(weight: CompressedParameter) -> Any:
@@ -215,6 +250,8 @@ def compress(dense: Tensor, packed: PackedWeight, name: str) -> CompressedParame
     """The parameter that takes the place of `dense`, whose values `packed` holds."""
     parameter = CompressedParameter.of(packed, name)
     vars(parameter).update(_flags(dense))
+    if is_meant_to_train(dense):
+        keep_trainable(parameter, Freeze(name))
     return parameter
 
 
@@ -290,7 +327,7 @@ def _copy(weight: Any, values: Tensor, non_blocking: bool = False) -> Any:
     """Compresses values that replace all of a weight's, as those of a state dict do."""
     if not _has_bytes(weight) or weight.requires_grad or values.shape != weight.shape:
         return NotImplemented
-    packed = pack_like(weight.packed, values.to(weight.dtype))
+    packed = None if is_foreign(values) else pack_like(weight.packed, values.to(weight.dtype))
     if packed is None:
         return NotImplemented
     weight.store.replace(packed)
@@ -330,6 +367,8 @@ def _runnable(weight: Any) -> PackedWeight | None:
 @implements(aten.embedding.default)
 def _embedding(weight: Tensor, indices: Tensor, *options: Any, **named: Any) -> Any:
     packed = _runnable(weight)
+    if torch.is_grad_enabled() and (freeze := freeze_of(weight)):
+        freeze.note_use()
     return NotImplemented if packed is None else ops.gather(packed, indices).to(weight.dtype)
 
 

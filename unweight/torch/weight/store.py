@@ -28,13 +28,12 @@ class Store:
 
     why_dense: str | None = None
     is_shared = False  # Whether `share_memory_` has promised that other processes see any change.
+    was_sent = False  # Whether it has gone to another process, or come from one.
 
     def __init__(self, values: PackedWeight | Tensor, dtype: torch.dtype, name: str) -> None:
         self.values = values
         self.dtype = dtype  # That of the dense values. It holds the packed BF16 ones exactly.
         self.name = name  # For messages.
-        # The aliases that are entries of state dicts, by their ids.
-        self.entries: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._held: weakref.ref[Tensor] | None = None
 
     @property
@@ -70,7 +69,7 @@ class Store:
 
     def replace(self, packed: PackedWeight) -> None:
         """Write new values, which stay compressed."""
-        self._refuse_if_shared()
+        self.refuse_if_shared()
         self.values, self._held = packed, None
 
     def make_dense(self, reason: str | None) -> Tensor:
@@ -79,7 +78,7 @@ class Store:
             if isinstance(self.values, Tensor):
                 return self.values
             if reason:
-                self._refuse_if_shared()
+                self.refuse_if_shared()
             # A tracer's mode would leave it a tensor with no values.
             with internals.without_modes():
                 dense = self.values = self.hold()
@@ -92,7 +91,7 @@ class Store:
         if reason:
             logger.warning(f"{self.name}: is dense from now on, as {reason}")
 
-    def _refuse_if_shared(self) -> None:
+    def refuse_if_shared(self) -> None:
         if self.is_shared:
             raise UnweightError(
                 f"{self.name}: is compressed and shared, so other processes would miss a change; "
@@ -135,7 +134,8 @@ def _in_shared_memory(weight: PackedWeight) -> PackedWeight:
 def _reduce_for_process(store: Store) -> Any:
     """How multiprocessing pickles a store. Its tensors must outlive the pickling."""
     store.move_to_shared_memory()
-    state = {"why_dense": store.why_dense, "is_shared": store.is_shared}
+    store.was_sent = True
+    state = {"why_dense": store.why_dense, "is_shared": store.is_shared, "was_sent": True}
     return Store, (store.values, store.dtype, store.name), state
 
 

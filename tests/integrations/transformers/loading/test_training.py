@@ -109,3 +109,30 @@ def test_a_merge_turns_dense_only_what_had_an_adapter(tied, tmp_path):
         "model.layers.*.self_attn.q_proj.weight": "it was written to",
         "norms and biases": "not matrices",
     }
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_trainer_stops_until_the_cure_is_applied(cli):
+    def train(model):
+        options = {"use_cpu": True, "report_to": [], "save_strategy": "no", "disable_tqdm": True}
+        arguments = transformers.TrainingArguments("out", max_steps=1, learning_rate=0.1, **options)
+        data = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}]
+        transformers.Trainer(model, arguments, train_dataset=data).train()
+
+    save_llama("source")
+    model = unweight.from_pretrained("source")
+    before = {name: p.detach().clone() for name, p in model.named_parameters()}
+    with pytest.raises(unweight.UnweightError, match=r"is frozen.*requires_grad_\(True\)"):
+        train(model)
+    assert all(torch.equal(p, before[name]) for name, p in model.named_parameters())
+    train(model.requires_grad_(True))
+    assert not any(torch.equal(p, before[name]) for name, p in model.named_parameters())
+
+
+@pytest.mark.parametrize("is_trainable", [False, True])
+def test_a_resized_head_is_as_trainable_as_the_user_left_it(is_trainable):
+    model = tiny_model("llama", num_hidden_layers=1).requires_grad_(is_trainable)
+    unweight.compress_model(model).resize_token_embeddings(300, mean_resizing=False)
+    assert {p.requires_grad for p in unweight.decompress_model(model).parameters()} == {
+        is_trainable
+    }
