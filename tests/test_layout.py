@@ -13,7 +13,7 @@ ORDERS = {
     "unweight": "errors system _native sizes cores toml_files codec lowrank files checkpoint "
     "bundle delta archive cuda plans torch sync integrations tuning serve cli",
     "unweight.torch": "internals packed backends weight guard layers fusion engine loading explain",
-    "unweight.integrations": "connect transformers diffusers models auto_loading vllm",
+    "unweight.integrations": "connect own_loaders transformers diffusers models auto_loading vllm",
     "unweight.integrations.transformers": "families decoder loading text",
 }
 PATHS = {

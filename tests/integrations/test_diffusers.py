@@ -12,7 +12,7 @@ import unweight
 from unweight.torch import backends
 from unweight.torch.weight.parameter import packed_of
 
-from tensors import word_tokenizer
+from tensors import assert_same_bits, word_tokenizer
 
 T5 = {"vocab_size": 64, "d_model": 64, "d_kv": 16, "d_ff": 128, "num_layers": 1, "num_heads": 4}
 CPU = torch.device("cpu")
@@ -181,3 +181,36 @@ def test_the_stock_loader(cli, stock_loaders_restored):
     assert compressed_share(pipeline.transformer) == compressed_share(model) > 0.9
     assert np.abs(image(pipeline) - expected).mean() < 0.02
     assert not compressed_share(diffusers.FluxPipeline.from_pretrained("source").transformer)
+
+
+def test_a_part_whose_loader_opens_several_models(cli):
+    unet = diffusers.UNet2DConditionModel(
+        block_out_channels=(32,),
+        layers_per_block=1,
+        cross_attention_dim=64,
+        down_block_types=("CrossAttnDownBlock2D",),
+        up_block_types=("CrossAttnUpBlock2D",),
+    )
+    nets = [
+        diffusers.ControlNetModel.from_unet(
+            unet, conditioning_embedding_out_channels=(16,), load_weights_from_unet=False
+        )
+        for _ in range(2)
+    ]
+    absent = dict.fromkeys(["text_encoder", "tokenizer", "safety_checker", "feature_extractor"])
+    diffusers.StableDiffusionControlNetPipeline(
+        unet=unet,
+        controlnet=nets,
+        vae=diffusers.AutoencoderKL(block_out_channels=(4,), norm_num_groups=1),
+        scheduler=diffusers.DDIMScheduler(),
+        requires_safety_checker=False,
+        **absent,
+    ).to(torch.bfloat16).save_pretrained("source")
+    cli("compress", "source", "-o", "bundle")
+    stock = vars(diffusers.ModelMixin)["from_pretrained"]
+    loaded = unweight.from_pretrained("bundle", **absent).controlnet.nets
+    assert vars(diffusers.ModelMixin)["from_pretrained"] is stock
+    for ours, theirs in zip(loaded, nets, strict=True):
+        assert compressed_share(ours) > 0.2
+        for name, tensor in theirs.state_dict().items():
+            assert_same_bits(ours.state_dict()[name], tensor)

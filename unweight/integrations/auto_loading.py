@@ -94,7 +94,8 @@ def _load_transformers(cls: Any, name: str, args: Sequence[Any], kwargs: dict[st
     # sentence-transformers is slow to import, and loads its transformer before its other modules.
     if home := next(filter(None, map(sys.modules.get, _SENTENCE_MODULES)), None):
         _patch(home.Module, "load_torch_weights", _sending_to(_load_sentence_module))
-    return pretrained.load(Source(name, kwargs), name, Installer(), kwargs, cls, args)
+    source = Source(name, kwargs)
+    return pretrained.load(source, name, Installer(), kwargs, cls, args, in_own_loader=True)
 
 
 def _load_diffusers(cls: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

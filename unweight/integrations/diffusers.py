@@ -6,11 +6,14 @@ diffusers takes no state dict. So each model is built empty and loaded here, and
 
 import logging
 from collections import Counter
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from unweight.errors import UnweightError
 from unweight.files.names import is_weights
 from unweight.integrations.connect import connect
+from unweight.integrations.own_loaders import has_own_loader, run_own_loader
 from unweight.integrations.transformers.loading import pretrained
 from unweight.torch import require
 from unweight.torch.loading.device_map import one_device
@@ -89,13 +92,27 @@ def _class_of(entry: Any) -> Any:
 def _load_part(kind: Any, pipeline: Source, name: str, installer: Installer, dtype: Any) -> Any:
     import diffusers
 
+    def load_model(kind: Any, folder: Path, args: Any, overrides: dict[str, Any]) -> Any:
+        source = _part(pipeline, folder.relative_to(pipeline.folder).as_posix())
+        source.check_side_files()
+        return _load_model(kind, source, installer, dtype, overrides)
+
+    folder = pipeline.folder / name
+    if not issubclass(kind, diffusers.ModelMixin):
+        source = _part(pipeline, name)
+        return pretrained.load(source, str(folder), installer, {"dtype": dtype}, kind)
+    if not has_own_loader(kind, diffusers.ModelMixin):
+        return load_model(kind, folder, (), {})
+    # It may load several models, as that of several ControlNets does.
+    call = partial(kind.from_pretrained, str(folder))
+    return run_own_loader(call, diffusers.ModelMixin, pipeline.folder, load_model)
+
+
+def _part(pipeline: Source, name: str) -> Source:
     source = pipeline.part(name)
     if not any(f".{source.variant}" in file for file in filter(is_weights, source.names)):
         source.variant = None  # A pipeline's variant is for the parts that have it.
-    if issubclass(kind, diffusers.ModelMixin):
-        source.check_side_files()
-        return _load_model(kind, source, installer, dtype, {})
-    return pretrained.load(source, str(source.folder), installer, {"dtype": dtype}, kind)
+    return source
 
 
 def _load_model(
@@ -131,8 +148,8 @@ def _load_model(
     def dtype_of(name: str) -> Any:
         return torch.float32 if kept_wide & set(name.split(".")) else dtype
 
-    load_state(model, source.folder, tensors, installer, strict=False, dtype_of=dtype_of)
-    if extra := tensors.keys() - model.state_dict().keys():
+    extra = load_state(model, source.folder, tensors, installer, strict=False, dtype_of=dtype_of)
+    if extra:
         logger.warning(f"{source.folder}: has {min(extra)}, which {kind.__name__} does not use")
     connect(model)
     installer.apply_plan(model)

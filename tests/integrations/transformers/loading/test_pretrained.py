@@ -3,7 +3,9 @@ import gc
 import json
 import mmap
 import pickle
+import sys
 import weakref
+from pathlib import Path
 
 import peft
 import pytest
@@ -236,3 +238,21 @@ def test_parameters_are_counted_and_the_model_is_freed_at_once(make):
         assert payload() is None
     finally:
         gc.enable()
+
+
+def test_a_class_with_a_loader_of_its_own(make, monkeypatch, stock_loaders_restored):
+    class Own(transformers.LlamaForCausalLM):
+        @classmethod
+        def from_pretrained(cls, folder, *args, **kwargs):
+            model = super().from_pretrained(folder, *args, **kwargs)
+            model.sides = [*getattr(model, "sides", ()), (Path(folder) / "config.json").exists()]
+            return model
+
+    original = make()
+    monkeypatch.setattr(sys.modules["transformers"], "LlamaForCausalLM", Own)
+    model, info = unweight.from_pretrained("bundle", exact=True, output_loading_info=True)
+    assert type(model) is Own and model.sides == [True] and not info["missing_keys"]
+    assert_same_bits(logits(model), logits(original))
+    unweight.enable_auto_loading()
+    for model in (Own.from_pretrained("bundle"), unweight.from_pretrained("bundle")):
+        assert model.sides == [True] and model.lm_head.packed

@@ -32,14 +32,15 @@ def load_dense(
     """
     import transformers
 
-    config, trusts_code = kwargs.pop("config", None), kwargs.get("trust_remote_code")
-    if not isinstance(config, transformers.PreTrainedConfig):
-        config, kwargs = _read_config(Path(config or folder), kwargs, model_class)
-    model_class = model_class or _model_class(folder, config, bool(trusts_code))
+    trusts_code = kwargs.get("trust_remote_code")
+    model_class, config, kwargs = identify(folder, kwargs, model_class)
+    # A class's own loader needs the folder, so with a state dict it is the caller's to run.
+    loader: Any = transformers.PreTrainedModel if read_state_dict else model_class
     if model_class.can_generate() and kwargs.get("generation_config") is None:
         kwargs["generation_config"] = _read_generation_config(folder, config)
     with torch.device("cpu"):  # transformers would read every weight, to move it to another.
-        model, info = model_class.from_pretrained(
+        model, info = loader.from_pretrained.__func__(
+            model_class,
             None if read_state_dict else folder,
             *model_args,
             config=config,
@@ -51,6 +52,19 @@ def load_dense(
         generate = model.load_custom_generate(folder, trust_remote_code=True)
         model.generate = partial(generate, model=model)
     return model, info
+
+
+def identify(
+    folder: Path, kwargs: dict[str, Any], model_class: Any
+) -> tuple[Any, Any, dict[str, Any]]:
+    """The model's class, its config, and those of `kwargs` that the config did not take."""
+    import transformers
+
+    kwargs = dict(kwargs)
+    config, trusts_code = kwargs.pop("config", None), bool(kwargs.get("trust_remote_code"))
+    if not isinstance(config, transformers.PreTrainedConfig):
+        config, kwargs = _read_config(Path(config or folder), kwargs, model_class)
+    return model_class or _model_class(folder, config, trusts_code), config, kwargs
 
 
 def _model_class(folder: Path, config: Any, trusts_code: bool) -> Any:
@@ -81,15 +95,16 @@ def _read_config(path: Path, kwargs: dict[str, Any], model_class: Any) -> Any:
     file = path / "config.json" if path.is_dir() else path
     if not file.exists():
         raise UnweightError(f"{file}: is missing; transformers needs the model's whole folder")
-    # Only the loader can resolve dtype="auto", so a config must not swallow it.
-    dtypes = {key: kwargs.pop(key) for key in ("dtype", "torch_dtype") if key in kwargs}
+    # Only the loader can resolve dtype="auto" or merge quantizations, and not a config.
+    for_loader = ("dtype", "torch_dtype", "quantization_config")
+    kept = {key: kwargs.pop(key) for key in for_loader if key in kwargs}
     kwargs.setdefault("trust_remote_code", False)
     config_class = model_class.config_class if model_class else transformers.AutoConfig
     try:
         config, rest = config_class.from_pretrained(path, return_unused_kwargs=True, **kwargs)
     except (OSError, ValueError) as error:
         raise UnweightError(f"{file}: {str(error).splitlines()[0]}") from error
-    return config, rest | dtypes
+    return config, rest | kept
 
 
 def _read_generation_config(folder: Path, config: Any) -> Any:
