@@ -14,6 +14,7 @@ from torch.utils.dlpack import to_dlpack
 
 from unweight import _native
 from unweight.codec import palette
+from unweight.torch import backends
 
 BF16 = torch.bfloat16
 PALETTE, HUFFMAN = _native.Form
@@ -121,7 +122,7 @@ def test_a_payload_of_another_shape_or_form_is_refused(form):
         (payload[:-64], 200, 128, form),
         (payload, 400, 128, form),
         (payload, 2**63, 2**63, form),
-        (payload, 200, 128, PALETTE if form is HUFFMAN else HUFFMAN),
+        (payload_of(random_weight(200, 128), HUFFMAN), 200, 128, PALETTE),
     ]:
         with pytest.raises(_native.FormatError):
             _native.Matrix(*arguments)
@@ -193,6 +194,25 @@ def test_both_forms_give_the_same_bits(dtype):
         for tokens in (1, 2, 3, 4, 5, 8, 16, 40):
             x = torch.randn(tokens, weight.shape[1]).to(dtype)
             assert torch.equal(*(multiply(form, x).view(torch.int16) for form in forms))
+
+
+@pytest.mark.parametrize("shape", [(256, 1024), (2, 64), (1, 1)])
+@pytest.mark.parametrize("span", [1, 4, 32, 1024, 2**40])
+def test_huffman_residence_is_never_larger_than_the_palette(shape, span):
+    scales = span ** -(torch.arange(shape[0])[:, None] % 11 / 10)
+    weight, x = (random_weight(*shape) * scales).to(BF16), torch.randn(2, shape[1])
+    plain, coded = backends.pack(weight), backends.pack(weight, "huffman")
+    assert coded.resident == "huffman" and coded.nbytes <= plain.nbytes
+    assert torch.equal(backends.decode(coded).view(torch.int16), weight.view(torch.int16))
+    assert torch.equal(*(multiply(backends.cpu.native_matrix(w), x) for w in (plain, coded)))
+
+
+def test_each_expert_is_coded_if_that_makes_it_smaller():
+    stack = torch.stack([random_weight(96, 512), uneven_weight(96, 512)])
+    plain, coded = backends.pack(stack), backends.pack(stack, "huffman")
+    assert coded.payloads[0].nbytes < 0.92 * plain.payloads[0].nbytes
+    assert coded.payloads[1].nbytes == plain.payloads[1].nbytes
+    assert torch.equal(backends.decode(coded).view(torch.int16), stack.view(torch.int16))
 
 
 @pytest.mark.usefixtures("each_decoder")

@@ -61,7 +61,6 @@ Matrix::Matrix(const uint8_t* payload, size_t payload_bytes, size_t rows, size_t
     : Shape(rows, columns), payload(payload) {
   require(payload_bytes >= row_offset(rows) + kTailBytes, "is cut short");
   const auto header = read_unaligned<Header>(payload);
-  require(header.magic == Header::kMagic, "is not in this release's Huffman-resident layout");
   require(header.rows == rows && header.columns == columns, "has another shape");
 }
 

@@ -48,6 +48,11 @@ struct Header {
   uint64_t magic, rows, columns;
 };
 
+// No palette chunk begins so, as it would have too many weights.
+inline bool is_coded(const uint8_t* payload, size_t payload_bytes) {
+  return payload_bytes >= sizeof(Header) && read_unaligned<Header>(payload).magic == Header::kMagic;
+}
+
 struct PanelHeader {
   uint64_t side_offset;
   palette::Table ranked_table;

@@ -9,11 +9,12 @@ namespace unweight {
 
 enum class Form { kPalette, kHuffman };
 
+// A Huffman-resident matrix keeps the palette's payload where coding would not make it smaller.
 struct Resident {
   Resident(const uint8_t* payload, size_t payload_bytes, size_t rows, size_t columns, Form form)
       : rows(rows), columns(columns), runs_per_row(ceil_div(columns, palette::kRunWeights)) {
     if (!rows || !columns) return;
-    if (form == Form::kHuffman) {
+    if (form == Form::kHuffman && coded::is_coded(payload, payload_bytes)) {
       coded.emplace(payload, payload_bytes, rows, columns);
     } else {
       palette.emplace(payload, payload_bytes, rows, columns);

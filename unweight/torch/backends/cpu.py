@@ -69,7 +69,9 @@ def repack(weight: PackedWeight, resident: str) -> PackedWeight:
         if not rows * weight.columns:
             return payload
         threads = torch.get_num_threads()
-        return torch.from_numpy(palette.to_huffman(payload.numpy(), rows, weight.columns, threads))
+        coded = palette.to_huffman(payload.numpy(), rows, weight.columns, threads)
+        # The code suits weights of one scale. The kernels know either payload by its first bytes.
+        return torch.from_numpy(coded) if coded.nbytes < payload.nbytes else payload
 
     return replace(weight.with_payloads(recode), format=Format(LAYOUT, resident))
 
