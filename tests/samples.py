@@ -2,11 +2,14 @@
 
 import io
 import json
+import os
 import struct
 import zipfile
+from pathlib import Path
 
 import numpy as np
 
+from unweight.bundle.containers import container_header
 from unweight.bundle.manifest import seal
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -160,3 +163,23 @@ def edit_manifest(bundle, edit):
     del body["checksum"]
     edit(body)
     (bundle / "unweight.json").write_bytes(seal(body))
+
+
+def as_format_3(bundle, with_digests=True):
+    """Rewrite a bundle as release 0.3 wrote it: a delta has its base's absolute path."""
+
+    def edit(body):
+        body["format"] = 3
+        for file in body["files"]:
+            file["xxh3"] = None if file["sha256"] else file["xxh3"]
+        if base := body.get("base"):
+            digests = base.pop("digests")
+            path = Path(os.path.realpath(bundle / base["relative"])).as_posix()
+            base.update(path="/" + path.lstrip("/"), hub=None)
+            if with_digests and all(len(digest) == 64 for digest in digests):
+                base["sha256"] = digests
+
+    edit_manifest(bundle, edit)
+    for container in bundle.glob("unweight-*.safetensors"):
+        data = container.read_bytes()[128:]
+        container.write_bytes(container_header(3, len(data)) + data)

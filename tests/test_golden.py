@@ -16,7 +16,7 @@ import xxhash
 
 import unweight
 from unweight.codec import reference
-from unweight.codec.chunks import FORMAT_ENCODINGS
+from unweight.codec.chunks import ENCODINGS
 from unweight.plans import Choice
 
 from samples import read_folder, write_folder
@@ -39,6 +39,10 @@ BUNDLES = {
 }
 every_bundle = pytest.mark.parametrize("folder", BUNDLES, ids=lambda folder: folder.name)
 IDS = torch.tensor([[1, 50, 7]])
+
+
+def encodings_of(version):
+    return {name for name, row in ENCODINGS.items() if row.since_format <= version}
 
 
 def digests(files):
@@ -119,7 +123,7 @@ def test_format_2_holds_each_encoding_at_each_width():
     chunks = [
         c for kind in ("archive", "delta") for blob in chunks_of(FORMAT_2 / kind)[1] for c in blob
     ]
-    assert {encoding for encoding, *_ in chunks} == set(FORMAT_ENCODINGS[2]) - {"palette"}
+    assert {encoding for encoding, *_ in chunks} == encodings_of(2) - {"palette"}
     for wanted in ("ans", "delta"):
         types = {tuple(stored[16:19]) for encoding, stored, *_ in chunks if encoding == wanted}
         assert types >= {(1, 2, 0), (2, 7, 0), (2, 10, 0), (4, 23, 0), (4, 23, 16)}
@@ -173,7 +177,7 @@ def test_every_loader_takes_a_base_that_has_moved(cli, tmp_path):
 def test_they_hold_every_encoding():
     manifest, blobs = chunks_of(GOLDEN / "inference")
     chunks = [chunk for blob in blobs for chunk in blob]
-    assert {encoding for encoding, *_ in chunks} == set(FORMAT_ENCODINGS[1])
+    assert {encoding for encoding, *_ in chunks} == encodings_of(1)
     assert {file["kind"] for file in manifest["files"]} == {"weights", "embedded", "loose"}
     huffman = [stored for encoding, stored, *_ in chunks if encoding == "huffman"]
     assert {stored[4] for stored in huffman} == {1, 2, 4, 8}

@@ -17,7 +17,6 @@ from unweight.archive.compress import compress
 from unweight.archive.decompress import decompress
 from unweight.archive.verify import check_digests
 from unweight.bundle.presets import PURPOSES, Preset
-from unweight.bundle.reader import Bundle, open_base
 from unweight.checkpoint import hub
 from unweight.checkpoint.folder import open_model
 from unweight.checkpoint.header import parse_header
@@ -25,6 +24,7 @@ from unweight.codec import ans, huffman, palette, reference
 from unweight.codec.forms import RESIDENT_FORMS
 from unweight.codec.layout import Layout
 from unweight.codec.reference_ans import decode_ans
+from unweight.delta.chain import open_base, open_bundle
 
 from samples import DISTRIBUTIONS, as_bytes, read_folder, safetensors_bytes, stepped, write_folder
 from tensors import assert_same_bits, dense_linear, normal
@@ -132,7 +132,7 @@ def test_bundles(tensors, pad, trailing, purpose, data):
         damaged[at] ^= 1 << bit & 255
         victim.write_bytes(damaged[:at] if bit == 8 else damaged)
         with pytest.raises(unweight.UnweightError, match=victim.name):
-            check_digests(Bundle(root / "b"))
+            check_digests(open_bundle(hub.locate(root / "b")))
 
 
 LIBRARY_TYPES = {"BOOL": 8, "F4": 4, "F6_E2M3": 6, "F8_E8M0": 8, "BF16": 16, "C64": 64, "U64": 64}

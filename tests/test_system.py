@@ -226,22 +226,21 @@ def test_what_a_recorded_path_means_on_windows(as_on_windows, recorded, found):
 def test_a_delta_records_paths_that_any_system_reads(cli, model, tmp_path):
     def check(manifest):
         assert manifest["base"]["relative"] == "../../../bases/one"
-        assert manifest["base"]["path"].startswith("/") and "\\" not in manifest["base"]["path"]
+        assert "path" not in manifest["base"]
 
     shutil.copytree(model, "old/bases/one")
     cli("compress", model, "--base", "old/bases/one", "-o", "old/runs/a/delta")
     edit_manifest(tmp_path / "old/runs/a/delta", check)
-    cli("verify", shutil.copytree("old/runs/a/delta", "alone"), model)  # By the absolute path.
     os.rename("old", "new")
     cli("verify", "new/runs/a/delta", model)
 
 
 # The start of the SHA-256 of what Linux writes. When an encoder improves, take the new ones there.
 WRITTEN = {
-    "distribution": "0895038dea83fc93",
-    "inference": "0f051ca3cb0c7e0e",
-    "archive": "47feae6d19510fa8",
-    "delta": "f8497d38e5e4d838",
+    "distribution": "50fcc813b0bfbbc8",
+    "inference": "e264cdc418602c77",
+    "archive": "79db0f1caad51c0f",
+    "delta": "bb5710522635988c",
 }
 
 
@@ -251,7 +250,6 @@ def test_every_system_writes_the_same_bytes(cli, isa, tmp_path):
     for purpose in ("distribution", "inference", "archive"):
         cli("compress", "tuned", "--for", purpose, "-o", purpose)
     cli("compress", "tuned", "--base", "base", "-o", "delta")
-    edit_manifest(tmp_path / "delta", lambda manifest: manifest["base"].pop("path"))
     written = {kind: sorted(read_folder(tmp_path / kind).items()) for kind in WRITTEN}
     digests = {kind: hashlib.sha256(ascii(files).encode()) for kind, files in written.items()}
     assert {kind: digest.hexdigest()[:16] for kind, digest in digests.items()} == WRITTEN

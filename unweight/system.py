@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import functools
 import io
 import mmap
 import os
@@ -211,14 +212,15 @@ def name_faults(names: Iterable[str]) -> dict[str, str]:
     return faults
 
 
-def portable_path(path: str | Path) -> str:
-    """A path as a bundle records it: with forward slashes, and as /C:/models if it has a drive."""
-    text = Path(path).as_posix()
-    return f"/{text}" if Path(path).is_absolute() and not text.startswith("/") else text
+@functools.cache
+def folders_of_homes() -> tuple[Path, ...]:
+    """The folders in which this system keeps its users' home folders."""
+    names = [Path.home().parent] if IS_WINDOWS else ["/home", "/Users"]
+    return tuple(Path(os.path.realpath(name)) for name in names)
 
 
 def local_path(recorded: str) -> Path | None:
-    """A `portable_path` of any system as this one writes it, or None if it can mean nothing here.
+    """A path that any system recorded, as this one writes it, or None if it can mean nothing here.
 
     Nor is a network share followed, since Windows would log in to any host that a bundle names.
     """

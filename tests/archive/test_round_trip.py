@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import numpy as np
@@ -88,10 +89,21 @@ def test_every_file_is_restored(cli, tmp_path, purpose, case):
     assert report["bundle_bytes"] < report["source_bytes"] + 2500
 
 
-def test_a_container_is_a_valid_safetensors_file(bundle):
-    path = bundle / "unweight-00001.safetensors"
-    with safetensors.safe_open(path, "numpy") as container:
-        assert container.get_tensor("unweight").tobytes() == path.read_bytes()[128:]
+def test_no_loader_takes_a_container_for_weights(bundle):
+    with pytest.raises(safetensors.SafetensorError, match="an Unweight bundle"):
+        safetensors.safe_open(bundle / "unweight-00001.safetensors", "numpy")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no executable bit")
+def test_an_executable_file_comes_back_so(cli, model, tmp_path, purpose):
+    write_folder(model, {"run.sh": b"#!/bin/sh", ".hook": b"#!/bin/sh"})
+    for name in ("run.sh", ".hook"):
+        (model / name).chmod(0o755)
+    cli("compress", model, "--for", purpose, "-o", "first")
+    cli("compress", "first", "-o", "second")
+    cli("decompress", "second", "-o", "out")
+    executable = {path.name for path in (tmp_path / "out").iterdir() if path.stat().st_mode & 0o100}
+    assert executable == {"run.sh", ".hook"}
 
 
 def test_one_file_and_symbolic_links(cli, model, tmp_path):

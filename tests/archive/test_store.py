@@ -91,8 +91,8 @@ def test_list_shows_a_tree_and_true_sizes(cli, chain, add, tmp_path):
 def test_the_best_base_is_found_among_many_alike(add, monkeypatch):
     for seed in range(15):
         assert add(f"m{seed}", files_at(0, seed))["base"] is None
-    opened, open_base = [], store.open_base
-    monkeypatch.setattr(store, "open_base", lambda *args: opened.append(1) or open_base(*args))
+    opened, open_base = [], store.as_base
+    monkeypatch.setattr(store, "as_base", lambda *args: opened.append(1) or open_base(*args))
     assert add("x", files_at(1, seed=4))["base"] == "m4"
     assert len(opened) == choice.MAX_CANDIDATES
     master = widened(gaussian(128, 128, seed=7)) * np.float32(1.0001)
@@ -254,4 +254,4 @@ def test_long_work_shows_progress(chain, tmp_path):
         opened.add(source, "m", progress)
         opened.remove(["d"], progress)
     writing = ["Sampling", "Compressing", "Verifying"]
-    assert stages == [[label, 0] for label in (*writing, *writing, "Checking")]
+    assert stages == [[label, 0] for label in (*writing, *writing)]

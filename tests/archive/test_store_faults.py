@@ -15,7 +15,7 @@ import pytest
 from unweight import UnweightError, system
 from unweight.archive import sources, store
 from unweight.checkpoint import hub
-from unweight.delta.lineage import open_entry
+from unweight.delta.chain import open_entry
 from unweight.files.progress import silent
 
 from samples import gaussian, safetensors_bytes, stepped, write_folder
@@ -73,12 +73,12 @@ def check(folder, models, doubtful=()):
     """Each model is restored, or is wholly gone if it is `doubtful`. Returns the rest."""
     opened = store.reading(folder)
     assert set(models) - set(doubtful) <= set(os.listdir(folder)) <= set(models)
-    for name, entry in opened.shelf.entries.items():
-        bundle = open_entry(entry, opened.shelf)
+    for name, entry in opened.entries.items():
+        bundle = open_entry(opened.catalog, entry, "stop")
         data = b"".join(part.tobytes() for part in bundle.stream(bundle.files[0]))
         assert data == safetensors_bytes({"w": models[name]})
-        assert len(bundle.bases()) == opened.lineage.depth(name) <= store.MAX_LINKS
-    return {name: models[name] for name in opened.shelf.entries}
+        assert opened.catalog.depth(entry) <= store.MAX_LINKS
+    return {name: models[name] for name in opened.entries}
 
 
 def every_stop(fault, swaps):

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from unweight import UnweightError
-from unweight.bundle import encoder
 from unweight.codec.chunks import encode_chunk
+from unweight.delta import encoder
 from unweight.files import digests
 
 from samples import (
@@ -58,7 +58,7 @@ def test_a_bundle_cloned_without_lfs_says_so(cli, bundle):
     ("edit", "message"),
     [
         (lambda m: m["files"][-1].update(xxh3="0" * 32), "XXH3"),
-        (lambda m: m.update(format=4), "upgrade unweight"),
+        (lambda m: m.update(format=5), "upgrade unweight"),
         (lambda m: m["files"][0].update(path="../escaped"), "unsafe path"),
         (lambda m: m["files"][0].update(path="/escaped"), "unsafe path"),
         (lambda m: m["files"][0].update(path=".Git/hooks/pre-commit"), "unsafe path"),

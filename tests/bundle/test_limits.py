@@ -74,15 +74,13 @@ def write_bomb(folder, dtype, shape, copies):
     file = StoredFile(
         "model.safetensors", "weights", text.size + ends[-1], "0" * 64, (0, *[1] * copies)
     )
-    manifest = Manifest(
-        "distribution", None, None, {}, [file], [Blob(1, (head,)), Blob(1, (zeros,) * 1024)]
-    )
+    manifest = Manifest("distribution", [file], [Blob(1, (head,)), Blob(1, (zeros,) * 1024)])
     data = first.tobytes() + rest.tobytes() * 1024
     write_folder(
         folder,
         {
             "unweight.json": manifest.to_bytes(),
-            "unweight-00001.safetensors": container_header(len(data)) + data,
+            "unweight-00001.safetensors": container_header(4) + data,
         },
     )
 

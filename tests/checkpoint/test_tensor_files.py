@@ -103,7 +103,7 @@ def test_running_it_says_why_it_cannot(cli, tmp_path, name, cause):
 def test_files_that_loaders_read_stay_loose(cli, model, tmp_path):
     loose = {"tokenizer.model": FILES["weights"], "log.csv": b"1,0.25\n" * 20_000}
     write_folder(model, loose | {"state.npy": FILES["weights"], "noise": RNG.bytes(99_999)})
-    assert cli.json("compress", model, "-o", "b")["format"] == 1
+    cli("compress", model, "-o", "b")
     assert set(read_folder(tmp_path / "b")) & {*loose, "state.npy", "noise"} == {*loose, "noise"}
 
 
@@ -136,7 +136,6 @@ def test_a_delta_against_the_file_before(cli, tmp_path, case):
     old_name, old, name, new = LATER[case]
     cli("compress", write_folder(tmp_path / "old", {old_name: old}), "-o", "kept")
     assert share(cli, tmp_path, {name: new}, "--base", "old") < 0.47
-    assert cli.json("inspect", "b")["format"] == 3
     shutil.rmtree("old")
     assert cli.json("verify", "b")["bases"][0]["path"] == str(tmp_path / "kept")
     write_folder(tmp_path / "moved", {"a.pt": RNG.bytes(len(old)), "x/other name.pt": old})
@@ -161,14 +160,6 @@ def test_a_base_of_another_float_type(cli, tmp_path, old, new):
     most = {"F32": 0.01, "F16": 0.42 if new == "F32" else 0.05, "BF16": 0.52}[old]
     assert share(cli, tmp_path, files(new), "--base", "base") < most
     cli("verify", "b", "--base", "old")
-
-
-def test_only_bundles_that_need_it_are_in_format_3(cli, model, tmp_path):
-    write_folder(model, {"optimizer.pt": FILES["pytorch_model.bin"], "args.bin": RNG.bytes(15_000)})
-    write_folder(tmp_path / "base", model_files() | {"args.bin": (model / "args.bin").read_bytes()})
-    options = (["--for", "inference"], ["--for", "archive"], ["--base", "base"])
-    formats = [cli.json("compress", model, *o, "-o", o[1] + "2")["format"] for o in options]
-    assert formats == [1, 2, 2]
 
 
 def test_the_true_size_is_shown_and_the_gates_say_what_they_leave_out(cli, model):

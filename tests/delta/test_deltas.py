@@ -8,12 +8,15 @@ import numpy as np
 import pytest
 
 from unweight import UnweightError
-from unweight.archive import decompress
-from unweight.bundle import containers, reader, search
+from unweight.archive import compress, decompress
+from unweight.bundle import containers, reader
+from unweight.checkpoint import hub
+from unweight.delta.chain import open_bundle
 
 from samples import (
     ATTENTION,
     MLP,
+    as_format_3,
     edit_manifest,
     fine_tuned,
     flip_bit,
@@ -74,7 +77,7 @@ def test_any_form_of_base_gives_the_same_chunks(cli, delta, tmp_path, form):
     else:
         cli("compress", "model", "--for", form, "-o", form)
     report = cli.json("compress", "tuned", "--base", form)
-    assert (report["bundle"], report["for"], report["format"]) == ("tuned.archive", "archive", 2)
+    assert (report["bundle"], report["for"], report["format"]) == ("tuned.archive", "archive", 4)
     assert report["reduction_percent"] > 54
     container = "unweight-00001.safetensors"
     assert read_folder(tmp_path / "tuned.archive")[container] == read_folder(delta)[container]
@@ -159,7 +162,8 @@ def test_only_an_archive_takes_a_base(cli, model):
     assert "nowhere: no such file" in cli.error("compress", model, "--base", "nowhere")
 
 
-def test_the_base_is_found_from_anywhere(cli, delta, model, tmp_path, monkeypatch):
+def test_an_old_deltas_base_is_found_from_anywhere(cli, delta, model, tmp_path, monkeypatch):
+    as_format_3(delta)
     os.mkdir("far")
     monkeypatch.chdir("far")
     cli("verify", shutil.move(delta, "delta"))
@@ -196,17 +200,17 @@ def test_a_changed_or_wrong_base(cli, delta, model, tmp_path, monkeypatch):
 
 
 def test_a_base_that_changes_after_it_was_checked_is_not_used(delta, model):
-    bundle = reader.Bundle(delta)
+    bundle = open_bundle(hub.locate(delta))
     bundle.check_base()
     flip_bit(model / "model.safetensors", -1000)
-    with pytest.raises(UnweightError, match=r"model.safetensors: changed while"):
+    with pytest.raises(UnweightError, match="or has changed"):
         list(bundle.stream_unhashed(bundle.files[-1]))
 
 
 @pytest.mark.parametrize("kind", ["pipe", "text"])
 def test_a_recorded_path_is_not_trusted(cli, delta, tmp_path, monkeypatch, kind):
     os.mkfifo(kind) if kind == "pipe" else (tmp_path / kind).write_text("a private note")
-    edit_manifest(delta, lambda m: m["base"].update(path=str(tmp_path / kind), relative="none"))
+    edit_manifest(delta, lambda m: m["base"].update(relative=f"../{kind}"))
     line = assert_refused(cli, monkeypatch, "delta")
     assert "cannot read its base" in line and "private" not in line
 
@@ -220,7 +224,7 @@ def delta_blob(manifest):
     [
         lambda m: m.update(format=1),
         lambda m: m.update(base=None),
-        lambda m: m["base"].update(path="relative"),
+        lambda m: m["base"].update(relative="/absolute"),
         lambda m: m["base"].update(relative="a\0b"),
         lambda m: m["base"].update(hub={"repo": "../../x", "commit": "0" * 40}),
         lambda m: m["base"].update(hub={"repo": "a/b", "commit": "../x"}),
@@ -257,19 +261,17 @@ def test_a_chain(cli, chain, tmp_path, monkeypatch):
 
 
 def test_a_chain_has_a_limit(cli, chain, monkeypatch):
-    monkeypatch.setattr(search, "MAX_CHAIN_DELTAS", 3)
+    monkeypatch.setattr(compress, "MAX_CHAIN_DELTAS", 3)
     cli("verify", "b3")
     assert "b4: is a chain of more than 3" in cli.error(
         "compress", "m3", "--base", "b3", "-o", "b4"
     )
-    monkeypatch.setattr(search, "MAX_CHAIN_DELTAS", 2)
-    assert "more than 2 deltas" in assert_refused(cli, monkeypatch, "b3")
 
 
 def test_the_longest_chain_decodes_each_link_a_few_times(cli, tmp_path, monkeypatch):
     tensors, base = {f"norm{i}": gaussian(900, seed=i) for i in range(5)}, "m"
     write_model(tmp_path / "m", tensors)
-    for i in range(search.MAX_CHAIN_DELTAS):
+    for i in range(compress.MAX_CHAIN_DELTAS):
         tensors = {name: stepped(bits, 0.03, i) for name, bits in tensors.items()}
         cli("compress", write_model(tmp_path / "next", tensors), "--base", base, "-o", f"b{i}")
         base = f"b{i}"
@@ -278,7 +280,7 @@ def test_the_longest_chain_decodes_each_link_a_few_times(cli, tmp_path, monkeypa
         reader.StoredChunk, "decode", lambda *args: decoded.append(1) or decode(*args)
     )
     cli("verify", base, "next")
-    assert len(decoded) < 4 * search.MAX_CHAIN_DELTAS
+    assert len(decoded) < 4 * compress.MAX_CHAIN_DELTAS
 
 
 def test_a_cycle_is_refused(cli, chain, monkeypatch):

@@ -11,6 +11,7 @@ from unweight.bundle import reader
 
 from samples import (
     MLP,
+    as_format_3,
     flip_bit,
     gaussian,
     read_folder,
@@ -94,7 +95,7 @@ def test_a_missing_root_is_not_sought_in_every_order(cli, make, monkeypatch, tmp
     monkeypatch.setattr(
         reader.StoredChunk, "decode", lambda *args: decoded.append(1) or decode(*args)
     )
-    assert "c11, which is missing" in cli.error("verify", "kept/8")
+    assert "c0, which is missing" in cli.error("verify", "kept/8")
     assert len(decoded) < 12**2
 
 
@@ -107,6 +108,8 @@ def test_a_relative_that_passes_the_sample_gives_way(cli, bases, tmp_path):
     for model, output, *options in (("new", "d", "--base", "old"), ("a", "a"), ("old", "z")):
         cli("compress", model, "-o", f"kept/{output}", *options)
     shutil.rmtree("old")
+    assert bases("kept/d", "new") == ["kept/z"]
+    as_format_3(tmp_path / "kept/d")  # With no digests, only samples can tell.
     assert bases("kept/d", "new") == ["kept/z", "kept/a"]  # Both were read.
     shutil.rmtree("kept/z")
     assert "tensor t11 differs" in cli.error("verify", "kept/d")
@@ -166,6 +169,8 @@ DAMAGE = {
 @pytest.mark.parametrize("name", ["c1", "renamed"])
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_copy_does_not_pass_on_the_originals_base(cli, chain, bases, tmp_path, damage, name):
+    for bundle in (tmp_path / "kept").iterdir():  # Only these know where the original is.
+        as_format_3(bundle)
     shutil.copytree("kept", "backup")
     os.rename("backup/c1", f"backup/{name}")
     assert bases("backup/c3") == ["backup/c2", f"backup/{name}", "backup/c0"]
@@ -182,6 +187,7 @@ def test_a_copy_does_not_pass_on_the_originals_base(cli, chain, bases, tmp_path,
 def test_nor_does_one_whose_base_is_a_plain_folder(cli, make, tmp_path, harm):
     write_folder(tmp_path / "run/c0", files_at(0))
     make(1, "run/delta", "run/c0")
+    as_format_3(tmp_path / "run/delta")
     shutil.copytree("run", "backup")
     harm(tmp_path / "backup/c0/model.safetensors")
     assert f"replace it with {tmp_path / 'run/c0'}" in cli.error("verify", "backup/delta")

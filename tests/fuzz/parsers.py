@@ -47,7 +47,14 @@ def check(data):
             for tensor in blob.base:
                 assert tensor.base_bytes > 0
                 assert parsed.format > 2 or (tensor.cast, tensor.offset) == (None, None)
-        assert manifest.parse_manifest(parsed.to_bytes(), Path("again")) == parsed
+        if parsed.format == manifest.NEWEST_FORMAT:
+            assert manifest.parse_manifest(parsed.to_bytes(), Path("again")) == parsed
+            if base := parsed.base:
+                assert base.path is None and not (base.relative or "").startswith("/")
+                used = {tensor.file for blob in parsed.blobs for tensor in blob.base}
+                assert base.digests.keys() == used - {None}
+            for file in parsed.files:
+                assert all(len(digest) in (32, 64) for digest in parsed.digests_of(file))
     with contextlib.suppress(ValueError):
         found = header.parse_header(struct.pack("<Q", len(data)) + data, 1 << 20)
         assert sum(segment.size for segment in found.segments) == 1 << 20
@@ -85,6 +92,9 @@ ODD_VALUES = [
     "F4",
     "BF16",
     "F32",
+    "~",
+    "0" * 32,
+    "0" * 64,
 ]
 
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from unweight.archive.compress import compress
 from unweight.bundle.presets import Preset
-from unweight.bundle.reader import open_base
 from unweight.checkpoint import hub
 from unweight.checkpoint.folder import open_model
 from unweight.codec import ans, huffman, palette
 from unweight.codec.layout import Layout
+from unweight.delta.chain import open_base
 
 from samples import as_bytes, gaussian, model_files, with_outliers, write_folder, zip_bytes
 
@@ -35,7 +35,9 @@ def chunks():
 
 def texts():
     with tempfile.TemporaryDirectory() as folder:
-        model = open_model(hub.locate(write_folder(Path(folder, "model"), model_files())))
+        source = write_folder(Path(folder, "model"), model_files())
+        (source / "config.json").chmod(0o755)
+        model = open_model(hub.locate(source))
         yield b"{" + compress(model, Path(folder, "bundle"), Preset()).manifest.to_bytes()[31:]
         base = open_base(hub.locate(write_folder(Path(folder, "base"), model_files())))
         delta = compress(model, Path(folder, "delta"), Preset("archive"), base=base)

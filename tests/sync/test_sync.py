@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 import unweight
 from unweight import UnweightError, WeightReceiver, WeightSender
 from unweight.bundle.manifest import open_manifest
-from unweight.files.local import InputFile
+from unweight.files.local import Folder, InputFile
 from unweight.sync import replica
 from unweight.sync import sender as sending
 from unweight.sync.steps import Step
@@ -70,7 +70,7 @@ def size(path):
 
 
 def is_whole(path):
-    return open_manifest(path).base is None
+    return open_manifest(Folder(path)).base is None
 
 
 def refusal(call, *arguments):
@@ -242,8 +242,7 @@ def test_a_long_run_opens_one_bundle_a_step(sender, monkeypatch, cli):
         assert bits(receiver.receive(paths[-1])) == bits(tensors)
     assert opened == paths
     assert bits(WeightReceiver().receive(paths[-1])) == bits(tensors)
-    cli("verify", paths[32])
-    assert "more than 32 deltas" in cli.error("verify", paths[33])
+    assert len(cli.json("verify", paths[-1])["bases"]) == 39
     shutil.rmtree(paths[0].parent)
     assert bits(receiver.receive(sender.send(train(tensors, "mlp")))) == bits(tensors)
 
@@ -307,7 +306,7 @@ def test_a_step_that_follows_itself(sender):
     _, (path, _) = run(sender, 2)
 
     def loop(body):
-        body["follows"], body["base"]["relative"] = body["files"][0]["xxh3"], "."
+        body["base"].update(digests=[body["files"][0]["xxh3"]], relative=".")
 
     edit_manifest(path, loop)
     assert "its own base" in refusal(WeightReceiver().receive, path)

@@ -9,26 +9,29 @@ from concurrent.futures import Executor, Future
 from contextlib import closing
 from pathlib import Path
 
-from unweight.bundle import search
-from unweight.bundle.base import Base
-from unweight.bundle.containers import ContainerWriter, Encoded
-from unweight.bundle.encoder import Encoder, Job
-from unweight.bundle.manifest import Manifest, StoredFile, needs_format_3, own_files, read_manifest
+from unweight.bundle.manifest import BaseRecord, Manifest, StoredFile, open_manifest, own_files
+from unweight.bundle.model import BundledFile
 from unweight.bundle.presets import Preset
-from unweight.bundle.reader import Bundle, BundledFile, chain_of
+from unweight.bundle.reader import Bundle
+from unweight.bundle.writer import BundleWriter, Encoded
+from unweight.checkpoint.hub import Location
 from unweight.checkpoint.model import Model, SourceFile
-from unweight.codec.layout import Layout
 from unweight.codec.workers import ordered_map, shared_pool
-from unweight.delta import safeguards
+from unweight.delta import places, safeguards
+from unweight.delta.base import Base
+from unweight.delta.chain import chain_of, open_bundle
+from unweight.delta.encoder import Encoder, Job
 from unweight.errors import CorruptBundle, UnweightError
-from unweight.files.digests import Digests
+from unweight.files.digests import Digests, masked
+from unweight.files.local import Folder
 from unweight.files.names import MANIFEST_NAME, lies_loose
-from unweight.files.output import staged_folder, write_file
+from unweight.files.output import staged_folder
 from unweight.files.progress import Advance, Progress, counted, silent
+from unweight.files.storage import Storage
 
 logger = logging.getLogger(__name__)
 
-_UNKNOWN_SHA256 = "0" * 64
+MAX_CHAIN_DELTAS = 32  # Of a chain that is made by hand. A reader has no limit.
 
 
 def compress(
@@ -53,13 +56,16 @@ def compress(
     with staged_folder(target, inputs, loose_names(checkpoint), force, own_files) as folder:
         safeguards.check_chains_kept(target, named)
         manifest = write_bundle(folder, checkpoint, target, preset, progress, base)
+        safeguards.check_chains_kept(target, named)  # Stand-ins may have been read since.
         safeguards.check_dependents_served(target, folder)
+        if base and manifest.base and not manifest.base.hub:
+            places.leave_note(base.model.location.path, target)
     if base and not manifest.base:
         logger.warning(
             f"{base.name}: has no tensor like the model's, outside the model's own files, so the "
             "bundle does not need it"
         )
-    return Bundle(target, preset.threads)
+    return open_bundle(Location.at(Folder(target)), threads=preset.threads)
 
 
 def loose_names(checkpoint: Model) -> set[str]:
@@ -86,7 +92,7 @@ def write_bundle(
     """Fill and check the staged `folder` of `target`. No file is left open, so it can be moved."""
     try:
         with shared_pool(preset.threads) as (pool, stop):
-            writer = _Writer(folder, Encoder(preset, base), pool, sketch)
+            writer = _Writer(Folder(folder), Encoder(preset, base), pool, sketch)
             manifest = writer.write(checkpoint, target, progress, stop)
     except UnweightError:
         _check_unchanged(checkpoint, base)  # A change would be the real cause.
@@ -100,10 +106,10 @@ def write_bundle(
 
 
 def _check_base(base: Base, checkpoint: Model, target: Path) -> None:
-    below = chain_of(base.model)
-    if len(below) >= search.MAX_CHAIN_DELTAS:
-        raise search.ChainTooLong(target)
-    if needed := safeguards.needed_source([base, *below], checkpoint, target):
+    if (chain := chain_of(base)) and len(chain.bases()) >= MAX_CHAIN_DELTAS:
+        cause = f"is a chain of more than {MAX_CHAIN_DELTAS} deltas, the limit"
+        raise UnweightError(cause, path=target, hint="use a base that is nearer to the start")
+    if needed := safeguards.needed_source(base, checkpoint, target):
         raise UnweightError(
             f"{target}: would need {needed}, which is part of what it is made from; "
             "choose another base"
@@ -116,16 +122,31 @@ def _check_unchanged(checkpoint: Model, base: Base | None) -> None:
         file.check_unchanged()
 
 
-def _hash(file: SourceFile, stop: threading.Event) -> Digests:
+def _hash(file: SourceFile, stop: threading.Event, with_sha256: bool = True) -> Digests:
     if isinstance(file, BundledFile):  # This checks it against the bundle's digest too.
         parts = file.bundle.stream(file.stored, quick=True, threads=1)
     else:
-        source = file.open()
-        parts = (source.read(s.start, s.stop - s.start) for s in Layout().cut(file.size))
-    digests = Digests()
+        parts = file.stream()
+    digests = Digests(with_sha256)
     for part in itertools.takewhile(lambda _: not stop.is_set(), parts):
         digests.add(part)
     return digests
+
+
+def _base_digest(file: SourceFile, stop: threading.Event) -> str:
+    """The digest by which a delta knows a file of its base. A bundle has it already."""
+    if isinstance(file, BundledFile):
+        return file.bundle.manifest.digests_of(file.stored)[0]
+    return _hash(file, stop, with_sha256=False).xxh3()
+
+
+def _record(base: Base, target: Path, digests: dict[str, str]) -> BaseRecord:
+    location = base.model.location
+    if location.hub:
+        return BaseRecord(None, location.hub, digests)
+    if (path := places.path_between(target, location.path)) is None:
+        logger.warning(f"{target}: lies on another drive than its base; give its readers --base")
+    return BaseRecord(path or f"../{location.path.name}", None, digests)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,7 +157,7 @@ class _Writer:
     while the pool's other threads encode, hash later files, and decode what was written.
     """
 
-    folder: Path
+    storage: Storage
     encoder: Encoder
     pool: Executor
     sketch: dict[str, str] | None
@@ -149,27 +170,25 @@ class _Writer:
         hashes: list[Future[Digests]] = []
         stored, loose = [], loose_names(checkpoint)
         preset, base = self.encoder
-        with closing(ContainerWriter(self.folder, preset.purpose == "inference")) as containers:
+        with closing(BundleWriter(self.storage, preset.purpose == "inference")) as writer:
             for file in checkpoint.files:
                 hashes.append(self.pool.submit(_hash, file, stop))
                 kind = "weights" if file.header else "loose" if file.name in loose else "embedded"
-                stored.append(self._store(file, kind, containers, advance))
-        used = {tensor.file for blob in containers.blobs for tensor in blob.base if tensor.file}
+                stored.append(self._store(file, kind, writer, advance))
+        used = {tensor.file for blob in writer.blobs for tensor in blob.base if tensor.file}
+        base_files = [base.files[name] for name in sorted(used)] if base else []
+        base_hashes = {f.name: self.pool.submit(_base_digest, f, stop) for f in base_files}
         manifest = Manifest(
             purpose=preset.purpose,
+            files=stored,
+            blobs=writer.blobs,
             only=preset.only,
             hub=checkpoint.hub,
             omitted=checkpoint.omitted,
-            files=stored,
-            blobs=containers.blobs,
-            format=3 if needs_format_3(stored, containers.blobs) else preset.format,
-            base=base.record(target, used) if base and used else None,
             sketch=self.sketch,
         )
-        path = self.folder / MANIFEST_NAME
-        path.write_bytes(manifest.to_bytes())
         try:
-            decoded = list(self._read_back(progress("Verifying", total_bytes)))
+            decoded = list(self._read_back(manifest, progress("Verifying", total_bytes)))
         except CorruptBundle as error:
             raise _misread(target) from error
 
@@ -177,27 +196,28 @@ class _Writer:
         for source, entry, hashed, found in zip(
             checkpoint.files, stored, hashes, decoded, strict=True
         ):
-            sha256 = str(hashed.result().sha256)
-            files.append(entry._replace(sha256=sha256, xxh3=hashed.result().xxh3(sha256)))
-            if found.xxh3(sha256) != files[-1].xxh3:
+            sha256, xxh3 = str(hashed.result().sha256), hashed.result().xxh3()
+            if found.xxh3() != xxh3:
                 raise _misread(source.path)
-        manifest = dataclasses.replace(manifest, files=files)
-        path.write_bytes(manifest.to_bytes())
-        if read_manifest(path) != manifest:
+            files.append(entry._replace(sha256=sha256, xxh3=masked(xxh3, sha256)))
+        digests = {name: hashed.result() for name, hashed in base_hashes.items()}
+        record = _record(base, target, digests) if base and used else None
+        writer.commit(manifest := dataclasses.replace(manifest, files=files, base=record))
+        if open_manifest(self.storage) != manifest:
             raise _misread(target / MANIFEST_NAME)
         return manifest
 
-    def _read_back(self, advance: Advance) -> Iterator[Digests]:
+    def _read_back(self, manifest: Manifest, advance: Advance) -> Iterator[Digests]:
         preset, base = self.encoder
-        with closing(Bundle(self.folder, preset.threads, base)) as bundle:
-            for file in bundle.manifest.files:
+        with closing(Bundle(self.storage, base, preset.threads, manifest=manifest)) as bundle:
+            for file in manifest.files:
                 digests = Digests(with_sha256=False)
                 for part in counted(bundle.stream_unhashed(file, pool=self.pool), advance):
                     digests.add(part)
                 yield digests
 
     def _store(
-        self, file: SourceFile, kind: str, containers: ContainerWriter, advance: Advance
+        self, file: SourceFile, kind: str, writer: BundleWriter, advance: Advance
     ) -> StoredFile:
         source = file.open()
 
@@ -212,14 +232,14 @@ class _Writer:
         blobs = []
         if kind == "loose":
             parts = (part.read(source) for part in file.parts())
-            write_file(self.folder / file.name, counted(parts, advance))
+            writer.add_loose(file.name, counted(parts, advance))
         else:
             threads = self.encoder.preset.threads
             done = ordered_map(encode, self.encoder.jobs(file), threads, pool=self.pool)
             by_blob = itertools.groupby(done, lambda item: (item[0].part.segment, item[0].against))
             for (segment, against), group in by_blob:
-                blobs.append(containers.add(chunks(group), segment.size, against))
-        return StoredFile(file.name, kind, file.size, _UNKNOWN_SHA256, tuple(blobs))
+                blobs.append(writer.add_blob(chunks(group), segment.size, against))
+        return StoredFile(file.name, kind, file.size, None, tuple(blobs), None, file.is_executable)
 
 
 def _misread(path: Path) -> UnweightError:

@@ -4,12 +4,11 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from unweight.bundle.chunks import CURE
+from unweight.bundle.containers import CURE
 from unweight.bundle.manifest import own_files
 from unweight.bundle.reader import Bundle
 from unweight.delta import safeguards
-from unweight.errors import UnweightError
-from unweight.files.names import MANIFEST_NAME
+from unweight.errors import InputChanged, UnweightError
 from unweight.files.output import staged_folder, write_file
 from unweight.files.progress import Progress, counted, silent
 
@@ -28,7 +27,7 @@ def decompress(
     if not bundle.salvage:
         bundle.check_base(progress)
     names, lost = {file.path for file in bundle.files}, {}
-    inputs = [bundle.folder / MANIFEST_NAME]
+    inputs = [Path(bundle.manifest_path)]
     with suppress(_NothingIntact), staged_folder(target, inputs, names, force, own_files) as folder:
         safeguards.check_chains_kept(target, [bundle])
         needed, disk = sum(file.size for file in bundle.files), shutil.disk_usage(folder)
@@ -40,11 +39,12 @@ def decompress(
         advance = progress("Restoring", needed)
         for file in bundle.files:
             try:
-                write_file(folder / file.path, counted(bundle.stream(file, quick=True), advance))
+                parts = counted(bundle.stream(file, quick=True), advance)
+                write_file(folder / file.path, parts, file.executable)
             except UnweightError as error:  # A failure to write is an OSError, and ends it all.
-                if not bundle.salvage:
+                if not bundle.salvage or isinstance(error, InputChanged):
                     raise
-                lost[file.path] = str(error).removesuffix(f"; {CURE}")
+                lost[file.path] = error.fault if error.hint == CURE else str(error)
                 names.remove(file.path)  # So --force keeps an earlier copy of it.
                 _remove(folder, file.path)
         if not names:
@@ -55,7 +55,7 @@ def decompress(
 
 def _remove(folder: Path, name: str) -> None:
     """Remove a file, and the folders that were made for it alone."""
-    (folder / name).unlink()
+    (folder / name).unlink(missing_ok=True)
     with suppress(OSError):
         for parent in Path(name).parents[:-1]:
             (folder / parent).rmdir()

@@ -16,9 +16,10 @@ from unweight.checkpoint.header import Segment, Tensor
 from unweight.checkpoint.model import Model, Part
 from unweight.codec.chunks import Chunk, encode_chunk
 from unweight.codec.workers import ordered_map
-from unweight.files.local import Readable
+from unweight.delta.chain import chain_of
 from unweight.files.names import tensor_role
 from unweight.files.progress import Progress, silent
+from unweight.files.storage import Readable
 
 Report = dict[str, Any]
 
@@ -41,31 +42,41 @@ def _whole_sizes(source_bytes: int, bundle_bytes: int) -> Report:
 
 def list_bases(bundle: Bundle) -> list[Report]:
     """Each base of its chain, from the nearest down. One that is not found has no "path"."""
-    if not (search := bundle.search):
+    if not (chain := chain_of(bundle)):
         return []
-    listed: list[Report] = []
-    for found in bundle.bases():
-        location = found.base.model.location
-        listed.append({"path": str(found.path), "hub": location.hub, "state": "found"})
-    for entry, link in zip(listed, links := search.chain(), strict=False):
-        if not (search.is_served(link) or link.sources):
-            entry["state"] = "unusable"
-    if links[-1].target is None:
-        record = links[-1].record
-        state = "not downloaded" if record.hub else "missing"
-        listed.append({"path": None, "hub": record.hub, "recorded": record.name, "state": state})
-    return listed
+    listed: dict[object, Report] = {}
+    for delta, base in chain.links():
+        hub = delta.record.hub if delta.record else None
+        if base is None or (hub and base.fault and not base.is_bundle):
+            state = "not downloaded" if hub else "missing"
+            listed[delta, None] = {
+                "path": None,
+                "hub": hub,
+                "recorded": delta.base_name,
+                "state": state,
+            }
+        else:
+            state = "found" if chain.is_served(delta) else "unusable"
+            listed[base] = {"path": str(base.place), "hub": base.location.hub, "state": state}
+    return list(listed.values())
+
+
+def _recorded_base(bundle: Bundle) -> Report | None:
+    if not (chain := chain_of(bundle)) or not (record := chain.delta.record):
+        return None
+    path = None if record.hub else chain.delta.base_name
+    return {"path": path, "relative": record.relative, "hub": record.hub}
 
 
 def summarize(bundle: Bundle) -> Report:
-    manifest, base = bundle.manifest, bundle.manifest.base
+    manifest = bundle.manifest
     return {
-        "bundle": str(bundle.folder),
+        "bundle": str(bundle.storage),
         "format": manifest.format,
         "for": manifest.purpose,
         "only": manifest.only,
         "hub": manifest.hub,
-        "base": base and {"path": base.path, "relative": base.relative, "hub": base.hub},
+        "base": _recorded_base(bundle),
         "bases": list_bases(bundle),
         **_sizes(bundle.source_bytes, bundle.bundle_bytes),
         **_whole_sizes(sum(f.size for f in manifest.files), bundle.stored_bytes(manifest.files)),

@@ -1,20 +1,21 @@
 """Opens what the user has named as the source of a bundle, and as its base."""
 
 import logging
-import os
 from contextlib import suppress
 from pathlib import Path
 
-from unweight.bundle import search
-from unweight.bundle.base import Base
 from unweight.bundle.manifest import open_manifest
-from unweight.bundle.reader import Bundle, BundledModel, open_base
-from unweight.bundle.shelf import Entry, Shelf
+from unweight.bundle.model import BundledModel
 from unweight.checkpoint import hub, repo_files
 from unweight.checkpoint.folder import NoWeights, open_model
 from unweight.checkpoint.model import Model
+from unweight.delta.base import Base
+from unweight.delta.catalog import Catalog
+from unweight.delta.chain import as_base, open_base, open_bundle, open_entry
 from unweight.delta.choice import choose_bases
+from unweight.delta.entries import Entry
 from unweight.errors import UnweightError
+from unweight.files.local import Folder
 from unweight.files.names import MANIFEST_NAME, is_bundle, model_name
 from unweight.files.progress import Progress
 
@@ -27,10 +28,10 @@ def name_of(location: hub.Location) -> str:
 
 
 def is_delta(given: str, revision: str | None) -> bool:
-    """It downloads no more than a manifest."""
+    """Whether `given` is a delta bundle. Downloads only its manifest."""
     with suppress(UnweightError):
         location = hub.locate(given, revision, select=lambda names: [MANIFEST_NAME])
-        return open_manifest(location.path).base is not None
+        return open_manifest(location.storage).base is not None
     return False
 
 
@@ -40,25 +41,29 @@ def open_source(
     """A model, or the one that a bundle holds. If that is a delta, `base` may hold its base."""
     if not is_bundle(location.path):
         return open_model(location, output)
-    rules = search.Rules(base, given_may_be_unused=True)
-    return BundledModel.of(Bundle(location.path, threads, rules), location)
+    bundle = open_bundle(location, base, threads, must_use_base=False)
+    for file in bundle.files:
+        if file.kind == "loose":
+            bundle.open(file)  # From now on, a change to it is seen as one.
+    return BundledModel.of(bundle, location)
 
 
 def open_new_base(given: str, source: Model, output: Path, progress: Progress) -> Base | None:
     """The model or bundle that is given, or else the best of a folder of bundles, if any helps."""
     location = hub.locate(given, select=repo_files.to_use_as_base)
-    shelf = Shelf(location.path)
+    catalog = Catalog()
     try:
         return open_base(location)
     except NoWeights:
-        if not shelf.entries:
+        if not (bundles := catalog.bundles_in(location.storage.folder(".")).entries):
             raise
 
-    def open_entry(entry: Entry) -> Base:
-        return open_base(entry.locate())
+    def open_candidate(entry: Entry) -> Base:
+        catalog.resolve(entry, may_download=True)
+        return as_base(open_entry(catalog, entry, "fail", threads=1), entry.location)
 
-    entries = shelf.without({Path(os.path.realpath(output)).name}).entries.values()
-    if bases := choose_bases(source, output, entries, open_entry, progress):
+    entries = [entry for entry in bundles if entry.place != Folder(output).folder(".")]
+    if bases := choose_bases(source, output, entries, open_candidate, progress):
         return bases[0]
     logger.warning(f"{given}: holds no bundle like the model, so the bundle does not need it")
     return None

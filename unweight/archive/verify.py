@@ -8,10 +8,11 @@ import numpy as np
 from unweight.bundle.manifest import StoredFile, open_manifest
 from unweight.bundle.reader import Bundle
 from unweight.checkpoint.model import Model, SourceFile
-from unweight.codec.layout import Bytes, Layout
+from unweight.codec.layout import Bytes
 from unweight.delta import safeguards
 from unweight.errors import UnweightError
 from unweight.files.digests import Digests
+from unweight.files.local import Folder
 from unweight.files.progress import Progress, counted, silent
 
 
@@ -25,14 +26,14 @@ def check_digests(bundle: Bundle, progress: Progress = silent) -> None:
 
 def has_same_files(folder: Path, model: Model, progress: Progress = silent) -> bool:
     """Whether the bundle in `folder` was made from the same files, by its manifest alone."""
-    stored = {file.path: file for file in open_manifest(folder).files}
+    stored = {file.path: file for file in open_manifest(Folder(folder)).files}
     if {f.name: f.size for f in model.files} != {f.path: f.size for f in stored.values()}:
         return False
     advance = progress("Comparing", sum(file.size for file in model.files))
     for file in model.files:
-        source, found = file.open(), Digests()
-        for span in Layout().cut(file.size):
-            advance(found.add(source.read(span.start, span.stop - span.start)).size)
+        found = Digests()
+        for part in file.stream():
+            advance(found.add(part).size)
         if found.sha256 != stored[file.name].sha256:
             return False
     return True
@@ -49,13 +50,13 @@ def compare(bundle: Bundle, model: Model, progress: Progress = silent) -> dict[s
         is_alone = len(weights) == 1 and sources.keys().isdisjoint(stored)
         sources = {weights[0]: model.files[0]} if is_alone else sources
     elif missing := sorted(stored.keys() - sources.keys()):
-        raise UnweightError(f"{root / missing[0]}: is missing, though {bundle.folder} holds it")
+        raise UnweightError(f"{root / missing[0]}: is missing, though {bundle.storage} holds it")
 
     has_no_safetensors = not any(file.header for file in model.files)
     not_stored = {n: why for n, why in model.omitted.items() if n not in stored}
     for name, source in sources.items():
         if name not in stored and (source.header or (source.holds_tensors and has_no_safetensors)):
-            raise UnweightError(f"{source.path}: holds weights that are not in {bundle.folder}")
+            raise UnweightError(f"{source.path}: holds weights that are not in {bundle.storage}")
         if name not in stored:
             not_stored[name] = "not in the bundle"
 
@@ -67,10 +68,9 @@ def compare(bundle: Bundle, model: Model, progress: Progress = silent) -> dict[s
             _compare_file(bundle, file, parts, sources[file.path])
         for _ in parts:
             pass
-    bases = (found.base for found in bundle.bases())
-    if needed := safeguards.needed_source(bases, model, bundle.folder):
+    if needed := safeguards.needed_source(bundle, model, Path(str(bundle.storage))):
         raise UnweightError(
-            f"{bundle.folder}: needs {needed} as its base, so it is no copy of {root}; "
+            f"{bundle.storage}: needs {needed} as its base, so it is no copy of {root}; "
             "compress it again with another base, or none"
         )
     return not_stored | bundle.manifest.omitted
@@ -91,7 +91,7 @@ def _compare_file(
         if offset == source.size:
             return
     culprit = _name_culprit(bundle, file, source, offset)
-    raise UnweightError(f"{source.path}: {culprit} from {bundle.folder} at byte {offset:,}")
+    raise UnweightError(f"{source.path}: {culprit} from {bundle.storage} at byte {offset:,}")
 
 
 def _name_culprit(bundle: Bundle, file: StoredFile, source: SourceFile, offset: int) -> str:

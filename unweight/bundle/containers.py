@@ -1,97 +1,48 @@
-"""Containers: safetensors files whose one tensor of bytes holds the chunks."""
+"""Containers: the files that hold a bundle's chunks, end to end after a header."""
 
 import struct
-from collections.abc import Hashable, Iterable
-from pathlib import Path
-from typing import BinaryIO, NamedTuple
 
-from unweight.bundle.manifest import BaseTensor, Blob
-from unweight.codec.chunks import Chunk
-from unweight.codec.layout import Bytes
-from unweight.files.local import write_through
-from unweight.files.names import CONTAINER_NAME
+from unweight.checkpoint.header import LFS_CAUSE, LFS_SIGNATURE
+from unweight.errors import CorruptBundle
+from unweight.files.storage import File
 
 HEADER_BYTES = 128
 MAX_CONTAINER_BYTES = 5 * 10**9
-_HUGE_PAGE_BYTES = 2 << 20
+
+REDOWNLOAD = "download or compress the bundle again"
+CURE = f"{REDOWNLOAD}, or rescue its intact files with `unweight decompress --salvage`"
+
+_HEADER = b'{"unweight":{"dtype":"%s","shape":[%d],"data_offsets":[0,%d]}}'
+# A loader that takes a container for weights must fail. It will quote this as an unknown type.
+_DTYPE = b"an Unweight bundle: load it with unweight, or decompress it"
 
 
-def container_header(data_bytes: int) -> bytes:
-    """It depends on the size alone, so a reader checks it by writing it again."""
-    text = b'{"unweight":{"dtype":"U8","shape":[%d],"data_offsets":[0,%d]}}'
-    padded = (text % (data_bytes, data_bytes)).ljust(HEADER_BYTES - 8)
-    return struct.pack("<Q", len(padded)) + padded
+def container_header(version: int, data_bytes: int = 0) -> bytes:
+    """The first bytes of a container in that format. Since format 4 they are always the same."""
+    fields = (_DTYPE, 1, 1) if version >= 4 else (b"U8", data_bytes, data_bytes)
+    text = (_HEADER % fields).ljust(HEADER_BYTES - 8)
+    return struct.pack("<Q", len(text)) + text
 
 
-class Encoded(NamedTuple):
-    """A chunk and its bytes. Chunks of one `identity` decode to the same."""
-
-    chunk: Chunk
-    stored: Bytes
-    identity: Hashable
+def damage(path: object, cause: str) -> CorruptBundle:
+    """The error for damage that may have spared some of a bundle's files."""
+    return CorruptBundle(cause, path=path, hint=CURE)
 
 
-class ContainerWriter:
-    """Appends blobs to numbered containers, and stores identical blobs once.
+def size_error(file: File, cause: str) -> CorruptBundle:
+    """The error for a container or a loose file of the wrong size."""
+    if file.read(0, min(file.size, 64)).tobytes().startswith(LFS_SIGNATURE):
+        return CorruptBundle(LFS_CAUSE, path=file.path)
+    return damage(file.path, cause)
 
-    If they are `to_be_mapped`, they are written in whole huge pages, at the cost of a copy.
-    """
 
-    def __init__(self, folder: Path, to_be_mapped: bool) -> None:
-        self._to_be_mapped = to_be_mapped
-        self.blobs: list[Blob] = []
-        self._folder = folder
-        self._known: dict[tuple[Hashable, ...], int] = {}
-        self._number = 0
-        self._file = self._start_next()
+def check_size(file: File, size: int) -> None:
+    if file.size != size:
+        fault = "cut short" if file.size < size else "too long"
+        raise size_error(file, f"is {fault} by {abs(size - file.size):,} of {size:,} bytes")
 
-    def add(
-        self, encoded: Iterable[Encoded], source_bytes: int, base: tuple[BaseTensor, ...]
-    ) -> int:
-        """Store one blob and return its index. A blob never spans two containers."""
-        start = self._file.tell()
-        if start > HEADER_BYTES and start + source_bytes > MAX_CONTAINER_BYTES:
-            self.close()
-            self._file, start = self._start_next(), HEADER_BYTES
-        chunks, identities = [], []
-        for chunk, stored, identity in encoded:
-            if self._to_be_mapped:
-                self._append(stored)
-            else:
-                write_through(self._file, stored)
-            chunks.append(chunk)
-            identities.append(identity)
-        key = tuple(identities)
-        # Were two checksums to collide, reading the bundle back would show it.
-        if key in self._known:
-            self._file.truncate(self._file.seek(start))
-        else:
-            self._known[key] = len(self.blobs)
-            uses_base = any(chunk.base_digest for chunk in chunks)
-            self.blobs.append(Blob(self._number, tuple(chunks), base if uses_base else ()))
-        return self._known[key]
 
-    def close(self) -> None:
-        if self._file.closed:
-            return
-        with self._file as file:
-            data_bytes = file.tell() - HEADER_BYTES
-            file.seek(0)
-            file.write(container_header(data_bytes))
-        if not self.blobs or self.blobs[-1].container != self._number:
-            Path(file.name).unlink()
-
-    def _append(self, data: Bytes) -> None:
-        """Write whole huge pages, which Linux then caches and maps as such. Decode is faster so."""
-        while data.size >= (free := _HUGE_PAGE_BYTES - self._file.tell() % _HUGE_PAGE_BYTES):
-            write_through(self._file, data[:free])
-            self._file.flush()
-            data = data[free:]
-        write_through(self._file, data)
-
-    def _start_next(self) -> BinaryIO:
-        self._number += 1
-        path = self._folder / CONTAINER_NAME.format(self._number)
-        file = path.open("xb", _HUGE_PAGE_BYTES if self._to_be_mapped else -1)
-        file.seek(HEADER_BYTES)
-        return file
+def check_container(file: File, size: int, version: int) -> None:
+    check_size(file, size)
+    if file.read(0, HEADER_BYTES).data != container_header(version, size - HEADER_BYTES):
+        raise damage(file.path, "has a damaged header")

@@ -1,24 +1,26 @@
 """The manifest: which chunks make up each source file. docs/format.md specifies it."""
 
+import itertools
 import json
-import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from unweight._native import MAX_CHUNK_SOURCE_BYTES
+from unweight.bundle.containers import REDOWNLOAD
 from unweight.codec.casts import WIDTHS
-from unweight.codec.chunks import BASE_ENCODINGS, FORMAT_ENCODINGS, Chunk, checksum
+from unweight.codec.chunks import ENCODINGS, Chunk, checksum
 from unweight.codec.layout import CHUNK_ALIGNMENT
-from unweight.errors import CorruptBundle, UnweightError
+from unweight.errors import CorruptBundle, UnweightError, changed_error
+from unweight.files.digests import masked
 from unweight.files.limits import MAX_FILES, MAX_FOLDER_DEPTH, MAX_MANIFEST_BYTES, parse_json
-from unweight.files.local import InputFile
-from unweight.files.names import MANIFEST_NAME, is_bundle, is_bundle_part
+from unweight.files.local import Folder
+from unweight.files.names import MANIFEST_NAME, holds_bundle, is_bundle_part
+from unweight.files.storage import Storage
 
-NEWEST_FORMAT = max(FORMAT_ENCODINGS)
-REDOWNLOAD = "download or compress the bundle again"
+NEWEST_FORMAT = 4
 
 _PREFIX = b'{"checksum":"%016x",'
 _PREFIX_BYTES = len(_PREFIX % 0)
@@ -28,16 +30,12 @@ _SHA256 = "[0-9a-f]{64}"
 
 
 class BaseRecord(NamedTuple):
-    """Where a delta's base was: on the Hub, or at a path, both absolute and from the bundle."""
+    """What a delta knows of its base: where it was, and the digests of the files that it used."""
 
-    path: str | None
-    relative: str | None
+    relative: str | None  # The path from the delta, or from the home folder if it starts with ~.
     hub: dict[str, str] | None
-    sha256: dict[str, str] | None = None  # Of each file that was used, if the base was a bundle.
-
-    @property
-    def name(self) -> str:
-        return self.hub["repo"] if self.hub else str(self.path)
+    digests: dict[str, str]  # By file. Formats 2 and 3 may have none.
+    path: str | None = None  # The absolute path, which only formats 2 and 3 have.
 
 
 class BaseTensor(NamedTuple):
@@ -73,57 +71,64 @@ class Blob(NamedTuple):
 
 
 class StoredFile(NamedTuple):
+    """A source file, and the blobs that make it up."""
+
     path: str
     kind: str  # weights, embedded or loose
     size: int
     sha256: str | None  # A step of weight sync has none.
     blobs: tuple[int, ...]  # Empty for a loose file.
     xxh3: str | None = None  # Release 0.1 wrote none.
+    executable: bool = False
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """All that `unweight.json` says."""
+
     purpose: str
-    only: str | None
-    hub: dict[str, str] | None
-    omitted: dict[str, str]
     files: list[StoredFile]
     blobs: list[Blob]  # In the order in which they are stored.
-    format: int = 1
     base: BaseRecord | None = None
-    follows: str | None = None  # In weight sync, the `xxh3` of the step before.
+    only: str | None = None
+    hub: dict[str, str] | None = None
+    omitted: dict[str, str] = field(default_factory=dict)
     sketch: dict[str, str] | None = None  # In a store, a few weights that show its lineage.
+    format: int = NEWEST_FORMAT
+    # Its first bytes in the file, which hold its checksum. Empty if it was not read from one.
+    prefix: bytes = field(default=b"", compare=False)
+    size: int = field(default=0, compare=False)  # Of that file.
+
+    def digests_of(self, file: StoredFile) -> list[str]:
+        """Each digest by which a delta can know that file. It records the first."""
+        if not file.sha256:
+            return [str(file.xxh3)]
+        if file.xxh3 and self.format >= 4:
+            return [file.sha256, masked(file.xxh3, file.sha256)]
+        return [file.sha256]
 
     def to_bytes(self) -> bytes:
         """One line of ASCII with no line ending, so that no text conversion can alter it."""
         base_files = sorted({t.file for blob in self.blobs for t in blob.base if t.file})
         numbers = {file: number for number, file in enumerate(base_files)}
         body: dict[str, Any] = {
-            "format": self.format,
+            "format": NEWEST_FORMAT,
             "for": self.purpose,
             "only": self.only,
             "hub": self.hub,
             "omitted": self.omitted,
-            "files": [file._asdict() for file in self.files],
+            "files": [_file_entry(file) for file in self.files],
             "blobs": [_blob_entry(blob, numbers) for blob in self.blobs],
         }
-        if self.format > 1:
-            body["base"] = self.base and _base_entry(self.base, base_files)
-        optional = {"follows": self.follows, "sketch": self.sketch}
-        return seal(body | {key: value for key, value in optional.items() if value is not None})
+        if base := self.base:
+            place = {"hub": base.hub} if base.hub else {"relative": base.relative}
+            digests = [base.digests[file] for file in base_files]
+            body["base"] = place | {"files": base_files, "digests": digests}
+        return seal(body | ({} if self.sketch is None else {"sketch": self.sketch}))
 
 
-def needs_format_3(files: list[StoredFile], blobs: list[Blob]) -> bool:
-    return (
-        all(file.kind != "weights" for file in files)
-        or any(file.sha256 is None for file in files)
-        or any(t.cast or t.offset is not None for blob in blobs for t in blob.base)
-    )
-
-
-def _base_entry(base: BaseRecord, files: list[str]) -> dict[str, Any]:
-    entry = {"path": base.path, "relative": base.relative, "hub": base.hub, "files": files}
-    return entry | ({"sha256": [base.sha256[file] for file in files]} if base.sha256 else {})
+def _file_entry(file: StoredFile) -> dict[str, Any]:
+    return {key: value for key, value in file._asdict().items() if value is not False}
 
 
 def _blob_entry(blob: Blob, file_numbers: dict[str, int]) -> dict[str, Any]:
@@ -144,81 +149,89 @@ def seal(body: dict[str, Any]) -> bytes:
     return _PREFIX % checksum(rest) + rest
 
 
-def open_manifest(folder: Path) -> Manifest:
-    if not folder.is_dir():
-        raise UnweightError(f"{folder}: is a file, and a bundle is a folder")
-    if not (folder / MANIFEST_NAME).exists():
-        if is_bundle(folder):
-            raise CorruptBundle(f"{folder / MANIFEST_NAME}: is missing; {REDOWNLOAD}")
-        raise UnweightError(
-            f"{folder}: is not a bundle, as it has no {MANIFEST_NAME}; "
-            "`unweight compress` makes one"
-        )
-    return read_manifest(folder / MANIFEST_NAME)
+def open_manifest(storage: Storage) -> Manifest:
+    path = storage.path_of(MANIFEST_NAME)
+    if (file := storage.open(MANIFEST_NAME)) is None:
+        if holds_bundle(storage.names()):
+            raise CorruptBundle("is missing", path=path, hint=REDOWNLOAD)
+        cause = f"is not a bundle, as it has no {MANIFEST_NAME}"
+        raise UnweightError(cause, path=storage, hint="`unweight compress` makes one")
+    if file.size > MAX_MANIFEST_BYTES:
+        raise CorruptBundle(f"is larger than {MAX_MANIFEST_BYTES >> 20} MiB, the limit", path=path)
+    return parse_manifest(file.read(0, file.size).tobytes(), path)
+
+
+def check_manifest_unchanged(storage: Storage, prefix: bytes) -> None:
+    """Raise if the bundle whose manifest had that `prefix` has been replaced or removed."""
+    if prefix:
+        if (file := storage.open(MANIFEST_NAME)) is None:
+            raise changed_error(storage, "was removed")
+        if file.read(0, min(file.size, len(prefix))).tobytes() != prefix:
+            raise changed_error(storage, "was replaced")
 
 
 def own_files(folder: Path) -> list[str]:
     """The files in `folder` that belong to a bundle there, and go when it is replaced."""
-    if not is_bundle(folder):
+    if not holds_bundle(names := Folder(folder).names()):
         return []
-    names = list(filter(is_bundle_part, os.listdir(folder)))
+    names = list(filter(is_bundle_part, names))
     with suppress(UnweightError):
-        files = read_manifest(folder / MANIFEST_NAME).files
-        names += [file.path for file in files if file.kind == "loose"]
+        names += [file.path for file in open_manifest(Folder(folder)).files if file.kind == "loose"]
     return names
 
 
-def read_manifest(path: Path) -> Manifest:
-    file = InputFile(path)
-    if file.size > MAX_MANIFEST_BYTES:
-        raise CorruptBundle(f"{path}: is larger than {MAX_MANIFEST_BYTES >> 20} MiB, the limit")
-    return parse_manifest(file.read(0, file.size).tobytes(), path)
-
-
-def parse_manifest(data: bytes, path: Path) -> Manifest:
+def parse_manifest(data: bytes, path: object) -> Manifest:
     if data[:_PREFIX_BYTES] != _PREFIX % checksum(data[_PREFIX_BYTES:]):
-        raise CorruptBundle(f"{path}: fails its checksum; {REDOWNLOAD}")
+        raise CorruptBundle("fails its checksum", path=path, hint=REDOWNLOAD)
     try:
         body = parse_json(data, MAX_MANIFEST_BYTES // 24)
         version = _integer(body["format"], 1)
         if version > NEWEST_FORMAT:
-            raise UnweightError(
-                f"{path}: is in format {version} and this release reads up to {NEWEST_FORMAT}; "
-                "upgrade unweight"
-            )
-        return _parse(body, version)
+            cause = f"is in format {version} and this release reads up to {NEWEST_FORMAT}"
+            raise UnweightError(cause, path=path, hint="upgrade unweight")
+        return _parse(body, version, data)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise CorruptBundle(f"{path}: is not a valid manifest: {error}") from None
+        raise CorruptBundle(f"is not a valid manifest: {error}", path=path) from None
 
 
-def _parse(body: dict[str, Any], version: int) -> Manifest:
+def _parse(body: dict[str, Any], version: int, data: bytes) -> Manifest:
     _require(len(body["files"]) <= MAX_FILES, f"it lists more than {MAX_FILES:,} files")
-    base = body["base"] if version > 1 else None
+    base = body.get("base") if version > 1 else None
     base_files = [] if base is None else [_text(file, _PATH) for file in base["files"]]
     blobs = [_parse_blob(entry, version, base_files) for entry in body["blobs"]]
+    _require(bool(blobs), "it lists no weights")
     _require((base is not None) == any(blob.base for blob in blobs), "its base is unused or absent")
-    steps = zip([Blob(0, ()), *blobs], blobs, strict=False)
-    _require(all(b.container - a.container in (0, 1) for a, b in steps), "a container is skipped")
+    numbers = [blob.container for blob in blobs]
+    steps = itertools.pairwise(numbers if version >= 4 else [0, *numbers])
+    _require(all(b - a in (0, 1) for a, b in steps), "a container is skipped")
     _require(all(blob.chunks for blob in blobs), "a blob has no chunks")
     blob_sizes = [blob.source_bytes for blob in blobs]
-    files = [_parse_file(entry, blob_sizes) for entry in body["files"]]
+    files = [_parse_file(entry, version, blob_sizes) for entry in body["files"]]
     _require(len({file.path for file in files}) == len(files), "a file is listed twice")
-    _require(bool(blobs), "it lists no weights")
-    _require(version > 2 or not needs_format_3(files, blobs), "it needs a later format")
-    follows, sketch = body.get("follows"), body.get("sketch")
+    _require(version >= 3 or not _needs_format_3(files, blobs), "it needs a later format")
     # An unused blob would be bytes that no check ever reads.
     _require(len({i for file in files for i in file.blobs}) == len(blobs), "a blob is unused")
+    sketch = body.get("sketch")
     return Manifest(
         purpose=_text(body["for"]),
+        files=files,
+        blobs=blobs,
+        base=None if base is None else _parse_base(body, version, blobs),
         only=None if body["only"] is None else _text(body["only"]),
         hub=_parse_hub(body["hub"]),
         omitted={path: _text(reason) for path, reason in body["omitted"].items()},
-        files=files,
-        blobs=blobs,
-        format=version,
-        base=None if base is None else _parse_base(base, blobs),
-        follows=None if follows is None else _text(follows, _XXH3),
         sketch=None if sketch is None else {k: _text(v, "[0-9a-f]{64}") for k, v in sketch.items()},
+        format=version,
+        prefix=data[:_PREFIX_BYTES],
+        size=len(data),
+    )
+
+
+def _needs_format_3(files: list[StoredFile], blobs: list[Blob]) -> bool:
+    return (
+        all(file.kind != "weights" for file in files)
+        or any(file.sha256 is None for file in files)
+        or any(t.cast or t.offset is not None for blob in blobs for t in blob.base)
     )
 
 
@@ -226,18 +239,27 @@ def _parse_hub(entry: Any) -> dict[str, str] | None:
     return None if entry is None else {key: _text(entry[key]) for key in ("repo", "commit")}
 
 
-def _parse_base(entry: dict[str, Any], blobs: list[Blob]) -> BaseRecord:
-    sha256 = None
-    if entry.get("sha256") is not None:
-        listed = dict(zip(entry["files"], entry["sha256"], strict=True))
-        sha256 = {t.file: _text(listed[t.file], _SHA256) for b in blobs for t in b.base if t.file}
-    if (hub := _parse_hub(entry["hub"])) is None:
-        path, relative = _text(entry["path"], f"(?=/){_PATH}"), _text(entry["relative"], _PATH)
-        return BaseRecord(path, relative, None, sha256 or None)
-    # They become parts of an address, and of a path in the cache.
-    _text(hub["repo"], r"\w[\w.-]*/\w[\w.-]*")
-    _text(hub["commit"], "[0-9a-f]{40}")
-    return BaseRecord(None, None, hub, sha256 or None)
+def _parse_base(body: dict[str, Any], version: int, blobs: list[Blob]) -> BaseRecord:
+    entry, digests = body["base"], {}
+    if version >= 4:
+        listed = list(entry["digests"])
+    elif body.get("follows") is not None:  # A step names the one file of the step before.
+        listed = [body["follows"]]
+    else:
+        listed = entry.get("sha256")
+    if listed is not None:
+        by_file = dict(zip(entry["files"], listed, strict=True))
+        used = {tensor.file for blob in blobs for tensor in blob.base if tensor.file}
+        digests = {file: _text(by_file[file], f"{_SHA256}|{_XXH3}") for file in sorted(used)}
+    if hub := _parse_hub(entry.get("hub")):
+        # They become parts of an address, and of a path in the cache.
+        _text(hub["repo"], r"\w[\w.-]*/\w[\w.-]*")
+        _text(hub["commit"], "[0-9a-f]{40}")
+        return BaseRecord(None, hub, digests)
+    if version >= 4:
+        return BaseRecord(_text(entry["relative"], f"(?!/){_PATH}"), None, digests)
+    path = _text(entry["path"], f"(?=/){_PATH}")
+    return BaseRecord(_text(entry["relative"], _PATH), None, digests, path)
 
 
 def _parse_blob(entry: dict[str, Any], version: int, base_files: list[str]) -> Blob:
@@ -266,8 +288,9 @@ def _parse_base_tensor(entry: Any, base_files: list[str]) -> BaseTensor:
 
 def _parse_chunk(entry: list[Any], version: int) -> Chunk:
     encoding, source_bytes, stored_bytes, digest, *rest = entry
-    _require(encoding in FORMAT_ENCODINGS[version], f"unknown encoding {encoding!r:.40}")
-    _require(len(rest) == (encoding in BASE_ENCODINGS), "a chunk is malformed")
+    is_known = encoding in ENCODINGS and ENCODINGS[encoding].since_format <= version
+    _require(is_known, f"unknown encoding {encoding!r:.40}")
+    _require(len(rest) == ENCODINGS[encoding].has_base, "a chunk is malformed")
     _require(_integer(stored_bytes, 0) % CHUNK_ALIGNMENT == 0, "a chunk is not aligned")
     _require((stored_bytes == 0) == (encoding == "same"), "a chunk has the wrong size")
     largest = max(_integer(source_bytes, 1), stored_bytes)
@@ -277,7 +300,7 @@ def _parse_chunk(entry: list[Any], version: int) -> Chunk:
     return Chunk(encoding, source_bytes, stored_bytes, stored_checksum, base_digest)
 
 
-def _parse_file(entry: dict[str, Any], blob_sizes: list[int]) -> StoredFile:
+def _parse_file(entry: dict[str, Any], version: int, blob_sizes: list[int]) -> StoredFile:
     file = StoredFile(
         path=_text(entry["path"], _PATH),
         kind=_text(entry["kind"], "weights|embedded|loose"),
@@ -285,6 +308,7 @@ def _parse_file(entry: dict[str, Any], blob_sizes: list[int]) -> StoredFile:
         sha256=None if entry["sha256"] is None else _text(entry["sha256"], _SHA256),
         blobs=tuple(_integer(index, 0) for index in entry["blobs"]),
         xxh3=None if entry.get("xxh3") is None else _text(entry["xxh3"], _XXH3),
+        executable=version >= 4 and entry.get("executable") is True,
     )
     parts = file.path.lower().split("/")
     # git would run whatever a restored .git folder told it to.

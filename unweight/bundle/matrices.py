@@ -10,8 +10,7 @@ from unweight.codec import palette
 from unweight.codec.layout import Bytes, reserve
 from unweight.codec.workers import ordered_map
 from unweight.errors import CorruptBundle
-from unweight.files.local import InputFile
-from unweight.files.names import MANIFEST_NAME
+from unweight.files.storage import File
 
 # Matrices that are read together share memory in groups of this much, so that it has huge pages.
 GROUP_SOURCE_BYTES = 32 << 20
@@ -20,11 +19,11 @@ GROUP_SOURCE_BYTES = 32 << 20
 class StoredMatrix:
     """The chunks of one matrix, which may be an expert in a stack."""
 
-    def __init__(self, bundle: Bundle, pieces: list[StoredChunk], columns: int) -> None:
-        self._bundle, self._pieces, self._columns = bundle, pieces, columns
-        self._sizes = [piece.chunk.source_bytes for piece in pieces]
+    def __init__(self, bundle: Bundle, chunks: list[StoredChunk], columns: int) -> None:
+        self._bundle, self._chunks, self._columns = bundle, chunks, columns
+        self._sizes = [stored.chunk.source_bytes for stored in chunks]
         self.source_bytes = sum(self._sizes)
-        self.is_palette = all(piece.chunk.encoding == "palette" for piece in pieces)
+        self.is_palette = all(stored.chunk.encoding == "palette" for stored in chunks)
         self._read_ahead: Bytes | None = None
 
     def read(self, to_keep: bool) -> Bytes:
@@ -44,27 +43,29 @@ class StoredMatrix:
         return container.map(start, size)
 
     def check(self, payload: Bytes) -> None:
-        def check_chunk(piece: StoredChunk) -> None:
-            stored = payload[piece.offset - self._pieces[0].offset :][: piece.chunk.stored_bytes]
-            with piece.named_errors():
-                piece.chunk.check(stored)
-                if _native.palette_columns(stored, piece.chunk.source_bytes) != self._columns:
+        def check_chunk(stored: StoredChunk) -> None:
+            data = payload[stored.offset - self._chunks[0].offset :][: stored.chunk.stored_bytes]
+            with stored.named_errors():
+                stored.chunk.check(data)
+                if _native.palette_columns(data, stored.chunk.source_bytes) != self._columns:
                     raise _native.FormatError("has the wrong number of columns")
 
         # Starting threads costs as much as checking a few chunks.
-        threads = self._bundle.threads if len(self._pieces) > 16 else 1
-        list(ordered_map(check_chunk, self._pieces, threads))
+        threads = self._bundle.threads if len(self._chunks) > 16 else 1
+        list(ordered_map(check_chunk, self._chunks, threads))
 
-    def _extent(self) -> tuple[InputFile, int, int]:
-        first = self._pieces[0]
-        return first.container, first.offset, sum(p.chunk.stored_bytes for p in self._pieces)
+    def _extent(self) -> tuple[File, int, int]:
+        first = self._chunks[0]
+        return first.container, first.offset, sum(c.chunk.stored_bytes for c in self._chunks)
 
     def _size_ranges(self) -> list[tuple[int, int]]:
         return [palette.size_range(size, self._columns) for size in self._sizes]
 
-    def _recode_piece(self, piece: StoredChunk, scratch: Bytes, out: Bytes) -> Bytes:
+    def _recode_chunk(self, stored: StoredChunk, scratch: Bytes, out: Bytes) -> Bytes:
         """`scratch` holds two chunks, and `out` may be its second half."""
-        dense = piece.decode(scratch[: piece.chunk.source_bytes], scratch[MAX_CHUNK_SOURCE_BYTES:])
+        dense = stored.decode(
+            scratch[: stored.chunk.source_bytes], scratch[MAX_CHUNK_SOURCE_BYTES:]
+        )
         return palette.encode_rows(dense, self._columns, out)
 
     def _recode(self) -> Iterator[Bytes]:
@@ -78,10 +79,10 @@ class StoredMatrix:
             )
 
         def recode(job: tuple[StoredChunk, Bytes]) -> tuple[Bytes, Bytes]:
-            piece, buffer = job
-            return self._recode_piece(piece, buffer, buffer[limit:]), buffer
+            stored, buffer = job
+            return self._recode_chunk(stored, buffer, buffer[limit:]), buffer
 
-        jobs = ((piece, take_buffer()) for piece in self._pieces)
+        jobs = ((stored, take_buffer()) for stored in self._chunks)
         for chunk, buffer in ordered_map(recode, jobs, self._bundle.threads):
             yield chunk
             spare.append(buffer)
@@ -108,8 +109,8 @@ def _read_group(group: list[StoredMatrix]) -> None:
             matrix._read_ahead = matrix.read(to_keep=True)
             continue
         end = 0
-        for piece in matrix._pieces:
-            end += matrix._recode_piece(piece, scratch, buffer[end:]).size
+        for stored in matrix._chunks:
+            end += matrix._recode_chunk(stored, scratch, buffer[end:]).size
         matrix._read_ahead, buffer = buffer[:end], buffer[end:]
 
 
@@ -118,13 +119,13 @@ def stored_matrices(
 ) -> list[StoredMatrix] | None:
     """The matrices of that shape in a blob, or None if a chunk holds parts of two."""
     bundle.check_size(blob, label)
-    matrices, pieces, size = [], [], 0
-    for piece in bundle.pieces(blob, label):
-        if piece.chunk.source_bytes % (2 * columns):
-            raise CorruptBundle(f"{bundle.folder / MANIFEST_NAME}: cuts {label} inside a row")
-        pieces.append(piece)
-        size += piece.chunk.source_bytes
+    matrices, chunks, size = [], [], 0
+    for stored in bundle.chunks(blob, label):
+        if stored.chunk.source_bytes % (2 * columns):
+            raise CorruptBundle(f"cuts {label} inside a row", path=bundle.manifest_path)
+        chunks.append(stored)
+        size += stored.chunk.source_bytes
         if size == 2 * rows * columns:
-            matrices.append(StoredMatrix(bundle, pieces, columns))
-            pieces, size = [], 0
-    return None if pieces else matrices
+            matrices.append(StoredMatrix(bundle, chunks, columns))
+            chunks, size = [], 0
+    return None if chunks else matrices

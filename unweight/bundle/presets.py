@@ -23,11 +23,6 @@ class Preset:
     only: str | None = None
     threads: int | None = None
 
-    @property
-    def format(self) -> int:
-        """The oldest that holds this kind of bundle, so that the most releases can read it."""
-        return 2 if self.purpose == "archive" else 1
-
     def encodings(self, segment: Segment) -> tuple[str, ...]:
         tensor = segment.tensor
         if self.only and not (tensor and tensor_role(tensor.name, len(tensor.shape)) == self.only):

@@ -17,8 +17,8 @@ from unweight.checkpoint.header import (
     read_header,
 )
 from unweight.checkpoint.hub import Location
-from unweight.checkpoint.model import Model, SourceFile, changed_error
-from unweight.errors import UnweightError
+from unweight.checkpoint.model import Model, SourceFile
+from unweight.errors import InputChanged, UnweightError, changed_error
 from unweight.files.limits import (
     MAX_FILES,
     MAX_FOLDER_DEPTH,
@@ -27,7 +27,7 @@ from unweight.files.limits import (
     parse_json,
 )
 from unweight.files.local import InputFile
-from unweight.files.names import STAGING_SUFFIX, is_bundle, is_bundle_part, is_weights
+from unweight.files.names import NOTE_NAME, STAGING_SUFFIX, is_bundle, is_bundle_part, is_weights
 
 logger = logging.getLogger(__name__)
 
@@ -48,9 +48,8 @@ class _Folder(Model):
         if root.is_dir():
             names, _ = _list_files(self.location, None)
             if added := set(names) - {file.name for file in self.files}:
-                raise UnweightError(
-                    f"{root / min(added)}: was added while the model was being read; run this again"
-                )
+                cause = "was added while the model was being read"
+                raise InputChanged(cause, path=root / min(added), hint="run this again")
 
 
 def open_model(location: Location, output: Path | None = None) -> Model:
@@ -127,7 +126,7 @@ def _walk(
         entries = sorted(os.listdir(folder))
     for entry in entries:
         path, name = folder / entry, prefix + entry
-        if name in omitted or entry.endswith(STAGING_SUFFIX):
+        if name in omitted or entry == NOTE_NAME or entry.endswith(STAGING_SUFFIX):
             continue
         with _named_errors(path):
             mode = path.stat().st_mode
@@ -165,7 +164,7 @@ def _open_file(name: str, path: Path, is_weights: bool) -> SourceFile:
     header = read_header(file) if is_weights else None
     if header and header.trailing_bytes:
         logger.warning(f"{path}: {header.trailing_bytes:,} bytes follow the last tensor; kept")
-    return SourceFile(name, path, file.size, file.fingerprint, header)
+    return SourceFile(name, path, file.size, file.fingerprint, header, file.is_executable)
 
 
 def index_shards(index: bytes) -> set[str]:

@@ -12,7 +12,9 @@ from typing import Any
 
 from unweight.checkpoint import repo_files
 from unweight.errors import UnweightError
+from unweight.files.local import Folder
 from unweight.files.names import MANIFEST_NAME, is_named_as_tensors
+from unweight.files.storage import Storage
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +26,8 @@ _LOG_IN = "log in with `hf auth login` or HF_TOKEN"
 
 @dataclass(frozen=True)
 class Location:
+    """Where a model or a bundle lies, and where it came from."""
+
     path: Path
     name: str  # For naming outputs.
     hub: dict[str, str] | None = None  # The repository and its commit.
@@ -31,6 +35,14 @@ class Location:
     is_listed: bool = True  # False for a cache with no list of its repository's files.
     # Downloads more files of the same commit. A local path has nothing to download.
     fetch: Callable[[Iterable[str]], object] = lambda names: None
+
+    @classmethod
+    def at(cls, storage: Storage) -> "Location":
+        return cls(Path(str(storage)), storage.name)
+
+    @property
+    def storage(self) -> Storage:
+        return Folder(self.path)
 
 
 def is_hub_id(text: str) -> bool:

@@ -1,6 +1,5 @@
 """A model's files, and the ranges of each that become blobs and chunks."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,8 +16,9 @@ from unweight.checkpoint.header import (
 from unweight.checkpoint.hub import Location
 from unweight.codec.floats import find_runs
 from unweight.codec.layout import Bytes, Layout
-from unweight.errors import UnweightError
-from unweight.files.local import InputFile, Readable, fingerprint
+from unweight.errors import changed_error
+from unweight.files.local import InputFile, check_fingerprint
+from unweight.files.storage import Readable
 
 MAX_RUN_BYTES = 64 << 10  # Of the small tensors that share a blob.
 
@@ -42,11 +42,14 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class SourceFile:
+    """One file of a model."""
+
     name: str  # Relative to the model, with forward slashes.
     path: Path
     size: int
     fingerprint: tuple[int, ...]
     header: Header | None  # None for a side file.
+    is_executable: bool
 
     @cached_property
     def holds_tensors(self) -> bool:
@@ -81,23 +84,20 @@ class SourceFile:
             for span in segment.layout.cut(segment.size):
                 yield Part(segment, segment.offset + span.start, span.stop - span.start)
 
+    def stream(self) -> Iterator[Bytes]:
+        file = self.open()
+        return (file.read(span.start, span.stop - span.start) for span in Layout().cut(self.size))
+
     def open(self) -> Readable:
         """The file, provided that it is still the one that was listed."""
         self.check_unchanged()
         file = InputFile(self.path)
         if file.fingerprint != self.fingerprint:
-            raise changed_error(self.path, "changed")
+            raise changed_error(self.path)
         return file
 
     def check_unchanged(self) -> None:
-        if not os.path.exists(self.path):
-            raise changed_error(self.path, "was removed")
-        if fingerprint(self.path.stat()) != self.fingerprint:
-            raise changed_error(self.path, "changed")
-
-
-def changed_error(path: Path, how: str) -> UnweightError:
-    return UnweightError(f"{path}: {how} while it was being read; run this again")
+        check_fingerprint(self.path, self.fingerprint)
 
 
 def _merge(run: list[Segment]) -> Segment:
@@ -110,6 +110,8 @@ def _merge(run: list[Segment]) -> Segment:
 
 @dataclass(frozen=True)
 class Model:
+    """A model's files, which lie in a folder or in a bundle."""
+
     location: Location
     files: list[SourceFile]
     omitted: dict[str, str]  # What will not be stored, and why.
@@ -123,11 +125,6 @@ class Model:
     def paths(self) -> list[Path]:
         """Its own files on the disk, which an output must not replace."""
         return [file.path for file in self.files]
-
-    @property
-    def sha256(self) -> dict[str, str | None]:
-        """The digests of its files, as far as they are known without reading them."""
-        return {}
 
     def close(self) -> None:
         """Let go of any open file. It is opened again if it is read."""

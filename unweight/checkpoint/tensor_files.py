@@ -13,8 +13,8 @@ from unweight.checkpoint.header import SMALL_TENSOR_BYTES, Segment
 from unweight.codec.casts import WIDTHS
 from unweight.codec.floats import BLOCK_BYTES, count_float_blocks, find_runs
 from unweight.files.limits import MAX_HEADER_BYTES
-from unweight.files.local import Readable
 from unweight.files.names import is_named_as_tensors, is_read_by_loaders
+from unweight.files.storage import Readable
 
 WHOLE_FILE = "/"  # The label of a file that has no members. What lies between members has none.
 

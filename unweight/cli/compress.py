@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -13,10 +13,6 @@ from unweight.cli.options import (
     force_option,
     revision_option,
 )
-
-if TYPE_CHECKING:
-    pass
-
 
 PURPOSES = ("distribution", "inference", "archive")
 
@@ -57,7 +53,8 @@ def compress(
     MODEL is a folder, a file of weights, a Hub id, or a bundle to convert to another kind.
     """
     from unweight.archive import compress, reports, sources
-    from unweight.bundle import presets, reader
+    from unweight.bundle import presets
+    from unweight.bundle.model import BundledModel
     from unweight.checkpoint import hub
 
     preset = presets.read_preset(config) if config else presets.Preset()
@@ -74,7 +71,7 @@ def compress(
         against = None
         if base is not None and makes_delta:
             against = sources.open_new_base(base, source, output, progress)
-        if isinstance(source, reader.BundledModel):
+        if isinstance(source, BundledModel):
             source.bundle.check_base(progress)
         written = compress.compress(source, output, preset, force, progress, against)
     return reports.summarize(written)

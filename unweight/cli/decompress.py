@@ -3,7 +3,6 @@
 import logging
 import posixpath
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
@@ -16,9 +15,6 @@ from unweight.cli.options import (
     moved_base_option,
     revision_option,
 )
-
-if TYPE_CHECKING:
-    pass
 
 logger = logging.getLogger(__name__)
 
@@ -53,11 +49,11 @@ def decompress(
 ) -> Report:
     """Restore BUNDLE's source files, byte for byte."""
     from unweight.archive import decompress, reports, sources
-    from unweight.bundle import reader
+    from unweight.delta.chain import open_bundle
 
     paths = set(map(posixpath.normpath, files))
     location = fetch_bundle(bundle, revision, paths)
-    opened = reader.Bundle(location.path, base=base, files=paths, salvage=salvage)
+    opened = open_bundle(location, base, files=paths, salvage=salvage)
     output = output or Path(f"{sources.name_of(location)}.restored")
     with progress_bars() as progress:
         lost = decompress.decompress(opened, output, force, progress)

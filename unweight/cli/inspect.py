@@ -1,16 +1,11 @@
 """`unweight inspect`."""
 
-from typing import TYPE_CHECKING
-
 import click
 
 from unweight.cli import show
 from unweight.cli.console import Report, progress_bars, reporting
 from unweight.cli.options import revision_option
 from unweight.files.names import holds_bundle, is_bundle, is_bundle_part
-
-if TYPE_CHECKING:
-    pass
 
 
 @click.command()
@@ -21,9 +16,9 @@ if TYPE_CHECKING:
 def inspect(path: str, tensors: bool, revision: str | None) -> Report:
     """Describe a bundle, or a model and its bundles' sizes."""
     from unweight.archive import reports
-    from unweight.bundle import reader
     from unweight.checkpoint import hub, repo_files
     from unweight.checkpoint.folder import open_model
+    from unweight.delta.chain import open_bundle
 
     def select(names: list[str]) -> list[str]:
         if holds_bundle(names):
@@ -32,7 +27,7 @@ def inspect(path: str, tensors: bool, revision: str | None) -> Report:
 
     location = hub.locate(path, revision, select=select)
     if is_bundle(location.path):
-        bundle = reader.Bundle(location.path)
+        bundle = open_bundle(location)
         report, listed = reports.describe_bundle(bundle), reports.list_bundle_tensors(bundle)
     else:
         model = open_model(location)

@@ -12,7 +12,7 @@ from unweight.errors import UnweightError
 
 if TYPE_CHECKING:
     from unweight.archive.store import Store
-    from unweight.files.progress import Advance, Progress
+    from unweight.files.progress import Progress
 
 store_argument = click.argument("folder", metavar="STORE", type=PATH)
 
@@ -22,15 +22,16 @@ def store() -> None:
     """Keep many models in one folder, each stored against its best base."""
 
 
-def _entry(opened: "Store", name: str) -> Report:
-    entry = opened.shelf.entries[name]
+def _entry(opened: "Store", name: str, error: UnweightError | None = None) -> Report:
+    entry = opened.entries[name]
+    base = opened.catalog.base_of(entry)
     return {
         "name": name,
-        "base": opened.lineage.parent(name),
-        "depth": opened.lineage.depth(name),
+        "base": base and base.name,
+        "depth": opened.catalog.depth(entry),
         "source_bytes": entry.source_bytes,
-        "stored_bytes": sum(p.lstat().st_size for p in entry.path.rglob("*") if p.is_file()),
-        "error": opened.lineage.fault(name),
+        "stored_bytes": opened.stored_bytes(name),
+        "error": error and str(error),
     }
 
 
@@ -60,7 +61,7 @@ def add(folder: Path, models: tuple[str, ...], name: str | None) -> Report:
         for location in locations:
             called = sources.name_of(location) if name is None else name
             try:
-                bases = folder if opened.shelf.entries else None  # For a MODEL that is a delta.
+                bases = folder if opened.entries else None  # For a MODEL that is a delta.
                 source = sources.open_source(location, folder / called, bases)
                 outcome = opened.add(source, called, _named(progress, called))
             except UnweightError as error:
@@ -80,7 +81,8 @@ def list_entries(folder: Path) -> Report:
     from unweight.archive import store
 
     opened = store.reading(folder)
-    entries = [_entry(opened, name) for name in sorted(opened.shelf.entries)]
+    faults = opened.faults()
+    entries = [_entry(opened, name, faults.get(name)) for name in sorted(opened.entries)]
     totals = {key: sum(e[key] for e in entries) for key in ("source_bytes", "stored_bytes")}
     return {"store": str(folder), "entries": entries, **totals}
 
@@ -93,20 +95,9 @@ def verify(folder: Path) -> Report:
     from unweight.archive import store
 
     opened = store.reading(folder)
-    entries: list[Report] = []
     with progress_bars() as progress:
-        stored = opened.shelf.entries
-        advance = progress("Verifying", sum(entry.source_bytes for entry in stored.values()))
-
-        def one_bar(label: str, total_bytes: int) -> "Advance":
-            return advance
-
-        for name in sorted(stored):
-            try:
-                opened.check(stored[name], one_bar)
-                entries.append({"name": name, "error": None})
-            except UnweightError as error:
-                entries.append({"name": name, "error": str(error)})
+        faults = {name: str(error) for name, error in opened.verify(progress).items()}
+    entries = [{"name": name, "error": faults.get(name)} for name in sorted(opened.entries)]
     report = {"store": str(folder), "entries": entries}
     if lost := [entry for entry in entries if entry["error"]]:
         show_store.lost(lost)

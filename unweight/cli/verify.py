@@ -1,7 +1,7 @@
 """`unweight verify`."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -9,9 +9,6 @@ from unweight.cli import show
 from unweight.cli.console import CheckFailed, Report, progress_bars, reporting
 from unweight.cli.options import fetch_bundle, moved_base_option, revision_option
 from unweight.sizes import parse_size
-
-if TYPE_CHECKING:
-    pass
 
 
 def _left_out(report: Report) -> str:
@@ -60,19 +57,19 @@ def verify(
     also compared. --revision applies to MODEL if that is a Hub id, and otherwise to BUNDLE.
     """
     from unweight.archive import reports, verify
-    from unweight.bundle import reader, search
     from unweight.checkpoint import hub
     from unweight.checkpoint.folder import open_model
+    from unweight.delta.chain import open_bundle
 
     if logits and model is None:
         raise click.UsageError("--logits needs MODEL")
     model_is_remote = model is not None and hub.is_hub_id(model)
-    folder = fetch_bundle(bundle, None if model_is_remote else revision).path
-    opened = reader.Bundle(folder, base=search.Rules(base, is_strict=True))
+    found = fetch_bundle(bundle, None if model_is_remote else revision)
+    opened = open_bundle(found, base, on_damage="fail")
     source = None
     if model is not None:
         location = hub.locate(model, revision if model_is_remote else None)
-        source = open_model(location, opened.folder)
+        source = open_model(location, found.path)
     with progress_bars() as progress:
         if source:
             not_stored = verify.compare(opened, source, progress)
@@ -98,7 +95,7 @@ def verify(
     if logits and source:
         from unweight.integrations.transformers.text.logits import compare_logits
 
-        report["logits"] = compare_logits(opened.folder, source.location.path, base)
+        report["logits"] = compare_logits(found.path, source.location.path, base)
         if not (exact := report["logits"]["exact"])["identical"]:
             raise CheckFailed(
                 f"{bundle}: in exact mode its logits differ from those of {model}, by up to "

@@ -1,7 +1,7 @@
 """Chooses an encoding for each chunk, and checks a chunk before it is decoded."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -11,17 +11,29 @@ from unweight.codec import ans, huffman, palette, raw
 from unweight.codec.layout import Bytes, Layout, aligned
 
 
-class Encoding(Protocol):
-    def encode(self, source: Bytes, layout: Layout) -> Bytes | None: ...
-    def decode(self, stored: Bytes, out: Bytes) -> None: ...
+class Encoding(NamedTuple):
+    """A row of `ENCODINGS`."""
+
+    since_format: int
+    decode: Callable[..., None]  # Takes the stored bytes, the output, and any base bytes.
+    encode: Callable[[Bytes, Layout], Bytes | None] | None = None  # If it needs no base.
+
+    @property
+    def has_base(self) -> bool:
+        return self.encode is None
 
 
-ENCODINGS: dict[str, Encoding] = {"raw": raw, "huffman": huffman, "palette": palette, "ans": ans}
-# These decode only with the same range of a base. A `same` chunk stores nothing.
-BASE_ENCODINGS = ("delta", "same")
-FORMAT_ENCODINGS = {
-    1: ("raw", "huffman", "palette"),
-    **dict.fromkeys((2, 3), (*ENCODINGS, *BASE_ENCODINGS)),
+def _copy_base(stored: Bytes, out: Bytes, base: Bytes) -> None:
+    out[:] = base
+
+
+ENCODINGS = {
+    "raw": Encoding(1, raw.decode, raw.encode),
+    "huffman": Encoding(1, huffman.decode, huffman.encode),
+    "palette": Encoding(1, palette.decode, palette.encode),
+    "ans": Encoding(2, ans.decode, ans.encode),
+    "delta": Encoding(2, ans.decode),
+    "same": Encoding(2, _copy_base),
 }
 
 # A delta under this share of the Huffman chunk is taken without trying ANS alone.
@@ -46,14 +58,9 @@ class Chunk(NamedTuple):
             raise FormatError("fails its checksum")
 
     def decode(self, stored: Bytes, out: Bytes, base: Bytes | None = None) -> None:
-        """`base` must have been checked against `base_digest`."""
+        """Check it, and decode it into `out`. `base` must have matched `base_digest`."""
         self.check(stored)
-        if base is None:
-            ENCODINGS[self.encoding].decode(stored, out)
-        elif self.encoding == "delta":
-            ans.decode(stored, out, base)
-        else:
-            out[:] = base
+        ENCODINGS[self.encoding].decode(stored, out, *(() if base is None else (base,)))
 
 
 def checksum(data: Bytes | bytes) -> int:
@@ -67,7 +74,8 @@ def digest(data: Bytes) -> str:
 def encode_chunk(source: Bytes, layout: Layout, encodings: Sequence[str]) -> tuple[Chunk, Bytes]:
     """Use the first of `encodings` that shrinks `source`, or else store it raw."""
     for encoding in encodings:
-        stored = ENCODINGS[encoding].encode(source, layout)
+        encode = ENCODINGS[encoding].encode
+        stored = encode(source, layout) if encode else None
         if stored is not None and stored.size < aligned(source.size):
             break
     else:

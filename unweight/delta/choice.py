@@ -15,18 +15,17 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from unweight.bundle.base import Base
-from unweight.bundle.encoder import Encoder, Job
-from unweight.bundle.link import spread
 from unweight.bundle.presets import Preset
-from unweight.bundle.reader import chain_of
-from unweight.bundle.shelf import Entry
 from unweight.checkpoint.header import SMALL_TENSOR_BYTES, Segment
 from unweight.checkpoint.model import Model, Part, SourceFile
 from unweight.checkpoint.tensor_files import WHOLE_FILE
 from unweight.codec.casts import WIDTHS, cast
 from unweight.codec.floats import find_runs
 from unweight.codec.layout import Bytes
+from unweight.delta.base import Base
+from unweight.delta.chain import chain_of
+from unweight.delta.encoder import Encoder, Job
+from unweight.delta.entries import Entry, spread
 from unweight.delta.safeguards import needed_source
 from unweight.errors import UnweightError
 from unweight.files.names import MANIFEST_NAME
@@ -101,14 +100,14 @@ def _rank(model: Model, entries: Collection[Entry]) -> list[Entry]:
 
     def shared_bytes(entry: Entry) -> int:
         known = entry.blob_sizes
-        return sum(n * size for size, n in sizes.items() if known.keys() & _any_width(size))
+        return sum(n * size for size, n in sizes.items() if known & _any_width(size))
 
     def order(entry: Entry) -> tuple[float, int, int, str]:
-        written = (entry.path / MANIFEST_NAME).stat().st_mtime_ns
+        written = (entry.location.path / MANIFEST_NAME).stat().st_mtime_ns
         return _distance(ours, entry.sketch), -shared_bytes(entry), -written, entry.name
 
     def is_alike(entry: Entry) -> bool:
-        has_names = ours.keys() & entry.sketch.keys() or names & entry.sha256.keys()
+        has_names = ours.keys() & entry.sketch.keys() or names & entry.names
         return bool(has_names or shared_bytes(entry) or max(sizes) < 16 * SMALL_TENSOR_BYTES)
 
     return sorted((e for e in entries if not e.fault and is_alike(e)), key=order)
@@ -170,15 +169,15 @@ def choose_bases(
     for entry in candidates:
         try:
             with closing(open_entry(entry)) as base:
-                cost, below = sample.cost(base), chain_of(base.model)
+                cost, chain = sample.cost(base), chain_of(base)
         except UnweightError as error:
-            warn_of_unreadable(entry.path, error)
+            warn_of_unreadable(str(entry), error)
         else:
-            if cost < _MAX_SHARE * alone and not needed_source([base, *below], model, target):
-                costs[base] = cost * (1 + _LINK_SHARE * len(below))
+            if cost < _MAX_SHARE * alone and not needed_source(base, model, target):
+                costs[base] = cost * (1 + _LINK_SHARE * len(chain.bases() if chain else ()))
         advance(sample_bytes)
     return sorted(costs, key=costs.__getitem__)
 
 
 def warn_of_unreadable(base: Path | str, error: UnweightError) -> None:
-    logger.warning(f"{base}: is not used as a base: {str(error).rsplit('; ', 1)[0]}")
+    logger.warning(f"{base}: is not used as a base: {error.fault}")

@@ -2,20 +2,28 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
-from unweight.bundle.base import Base
-from unweight.bundle.link import Link, Span, spread
-from unweight.bundle.reader import Bundle, BundledModel, chain_of, open_candidate
-from unweight.bundle.search import MAX_CHAIN_DELTAS, Rules
-from unweight.bundle.shelf import Entry, Shelf
+from unweight.bundle.chunks import BaseRange, base_ranges
+from unweight.bundle.manifest import open_manifest
+from unweight.bundle.model import BundledModel
+from unweight.bundle.reader import Bundle
 from unweight.checkpoint.hub import Location
 from unweight.checkpoint.model import Model
+from unweight.delta.base import Base
+from unweight.delta.catalog import Catalog
+from unweight.delta.chain import chain_of
+from unweight.delta.entries import Entry, spread
+from unweight.delta.places import noted_folders, real
 from unweight.errors import UnweightError
-from unweight.files.names import is_bundle
+from unweight.files.local import Folder
+from unweight.files.names import MANIFEST_NAME, is_bundle
 from unweight.files.output import holds
+from unweight.files.storage import Storage
+
+_ELSEWHERE = "choose another output"
 
 
 def _identity(path: Path) -> tuple[int, int] | None:
@@ -34,45 +42,24 @@ def without_source(base: Base, source: Model) -> Base:
     return Base(dataclasses.replace(base.model, files=files))
 
 
-def needed_source(bases: Iterable[Base], source: Model, delta: Path) -> Path | None:
-    """A file that `bases` have been read from, and that would go if the source were deleted."""
+def needed_source(read: Base | Bundle, source: Model, delta: Path) -> Path | None:
+    """What a base or a delta has been read from, and would go if the source were deleted."""
     own, root = set(map(_identity, source.paths)), source.location.path
-    for base in bases:
-        if isinstance(base.model, BundledModel):
-            (manifest,) = base.model.paths
-            if _identity(manifest) in own or (holds(root, manifest) and not holds(root, delta)):
-                return manifest.parent
-        elif shared := [n for n in sorted(base.used) if _identity(base.files[n].path) in own]:
-            return base.files[shared[0]].path
-    return None
-
-
-def _recorded_links(folders: Iterable[Path]) -> Iterator[Link]:
-    """The links of those bundles, and of each that their recorded paths lead to."""
-    pending, seen = [Path(os.path.realpath(folder)) for folder in folders], set()
-    while pending:
-        if (folder := pending.pop()) not in seen and is_bundle(folder):
-            seen.add(folder)
-            with suppress(UnweightError):
-                if link := Bundle(folder, salvage=True).link:
-                    pending += link.recorded_paths
-                    yield link
-
-
-def _chain_paths(model: Model | Bundle) -> Iterator[Path]:
-    """Wherever a link of its chain is or may be, whether or not this command reads it."""
-    if isinstance(model, BundledModel):
-        model = model.bundle
-    if isinstance(model, Model):
-        yield from model.paths
-        return
-    with closing(Bundle(model.folder, salvage=True)) as as_recorded:
-        bases = [found.base.model for found in (*model.bases(), *as_recorded.bases())]
-    folders = [model.folder, *(base.location.path for base in bases)]
-    yield from folders
-    yield from (path for base in bases for path in base.paths)
-    yield from (path for link in _recorded_links(folders) for path in link.recorded_paths)
-    yield from model.search.given_paths() if model.search else ()
+    folders, plain = [], []
+    if isinstance(read, Base) and isinstance(read.model, BundledModel):
+        folders.append(read.model.location.path)
+    elif isinstance(read, Base):
+        plain.append(read)
+    if chain := chain_of(read):
+        bases = chain.bases()
+        folders += [base.location.path for base in bases if base.is_bundle]
+        plain += chain.catalog.links.plain_bases(bases)
+    for folder in folders:
+        is_inside = holds(root, folder) and not holds(root, delta)
+        if is_inside or _identity(folder / MANIFEST_NAME) in own:
+            return folder
+    paths = (base.files[name].path for base in plain for name in sorted(base.used))
+    return next((path for path in paths if _identity(path) in own), None)
 
 
 def check_chains_kept(target: Path, models: Iterable[Model | Bundle]) -> None:
@@ -80,75 +67,134 @@ def check_chains_kept(target: Path, models: Iterable[Model | Bundle]) -> None:
     for model in models if os.path.exists(target) else ():
         for path in _chain_paths(model):
             if os.path.exists(path) and holds(target, path):
+                raise UnweightError(f"is or holds the input, {path}", path=target, hint=_ELSEWHERE)
+
+
+def _chain_paths(model: Model | Bundle) -> Iterator[Path]:
+    """Wherever a link of its chain is or may be, whether or not this command reads it."""
+    yield from model.paths if isinstance(model, Model) else ()
+    if not (chain := chain_of(model)):
+        return
+    catalog = Catalog()  # The chain as it is without the base that was given.
+    with closing(catalog.links):
+        delta = catalog.add(chain.delta)
+        entries = [delta, *chain.bases(), *catalog.bases_of(delta)]
+        entries += _recorded_from(catalog, entries)
+    yield from (entry.location.path for entry in entries)
+    yield from (
+        path for base in chain.catalog.links.plain_bases(entries) for path in base.model.paths
+    )
+    yield from [] if chain.catalog.given is None else [Path(chain.catalog.given)]
+
+
+def _recorded_from(catalog: Catalog, deltas: Iterable[Entry]) -> list[Entry]:
+    """Those entries, and all that their recorded paths lead to."""
+    found = list(deltas)
+    seen = set(found)
+    for entry in found:  # It grows.
+        for base in map(catalog.at, (entry.recorded_place, entry.absolute_place)):
+            if base and base not in seen:
+                seen.add(base)
+                found.append(base)
+    return found
+
+
+def _deltas_in(catalog: Catalog, folders: Iterable[Storage]) -> list[Entry]:
+    entries = [entry for folder in folders for entry in catalog.bundles_in(folder).entries]
+    return [entry for entry in _recorded_from(catalog, entries) if entry.record]
+
+
+def check_no_dependents_elsewhere(store: Path, leaving: Collection[Entry]) -> None:
+    """Refuse to remove an entry of a store that a delta in another folder needs."""
+    catalog, store, places = Catalog(), real(store), {entry.place for entry in leaving}
+    with closing(catalog.links):
+        for delta in _deltas_in(catalog, noted_folders(store)):
+            base = None if delta.location.path.parent == store else catalog.base_of(delta)
+            if base and base.place in places:
                 raise UnweightError(
-                    f"{target}: is or holds the input, {path}; choose another output"
+                    f"is the base of {delta}, which lies outside the store, so nothing is removed",
+                    path=base,
+                    hint="delete that delta first, once `unweight store add` has taken it in",
                 )
 
 
 def check_dependents_served(target: Path, staged: Path) -> None:
-    """Refuse to replace the base of a bundle beside `target`, unless `staged` serves it too."""
-    final = Path(os.path.realpath(target))
+    """Refuse to replace the base of a known delta, unless `staged` serves that too.
+
+    A delta is known if it lies beside `target`, or in a folder that a note above `target` names.
+    """
+    final = real(target)
     if not final.is_dir() or not any(final.iterdir()):
         return
-    shelf = Shelf(final.parent)
-    old = Entry.read(final) if is_bundle(final) else None
-    for link in _recorded_links(entry.path for entry in shelf.entries.values() if entry.base):
-        if link.path != final and _would_be_lost(link, final, old, staged):
-            raise UnweightError(
-                f"{target}: is a base of {link.folder}, which the new content would not restore; "
-                "choose another output"
-            )
+    folders = [Folder(final.parent), *(f for above in final.parents for f in noted_folders(above))]
+    catalog = Catalog()
+    with closing(catalog.links):
+        for delta in _deltas_in(catalog, folders):
+            if delta.location.path != final and _would_be_lost(catalog, delta, final, staged):
+                cause = f"is a base of {delta}, which the new content would not restore"
+                raise UnweightError(cause, path=target, hint=_ELSEWHERE)
 
 
-def _would_be_lost(link: Link, final: Path, entry: Entry | None, staged: Path) -> bool:
-    """Whether a delta needs `final`, whose manifest is `entry`, and `staged` would not do."""
-    old, new, spans, is_recorded = final, staged, link.spans, True
-    if inside := next((path for path in link.recorded_paths if holds(final, path)), None):
-        old = inside
-        new = staged if is_bundle(staged) else staged / os.path.relpath(inside, final)
-    elif entry:
-        if not entry.may_serve(link):
-            return False
-        is_recorded = False
-    else:  # Its base may be the folder of a whole run.
-        above = [path for path in link.recorded_paths if holds(path, final)]
+def _would_be_lost(catalog: Catalog, delta: Entry, final: Path, staged: Path) -> bool:
+    """Whether `delta` needs what lies at `final`, and `staged` would not do."""
+    recorded = [Path(str(place)) for place in (delta.recorded_place, delta.absolute_place) if place]
+    inside = next((path for path in recorded if holds(final, path)), None)
+    # Its base may be the folder of a whole run.
+    above = [path for path in recorded if not inside and holds(path, final)]
+    old = catalog.at(Folder(inside or final))
+    is_recorded = bool(inside or above)
+    if not old or not (is_recorded or (old.is_bundle and not old.fault and old.may_serve(delta))):
+        return False
+
+    blobs = open_manifest(delta.location.storage).blobs
+    ranges = [needed for blob in blobs for needed in base_ranges(blob) if needed]
+    sample = list(delta.sample)
+    if above and not old.is_bundle:
         prefixes = tuple(Path(os.path.relpath(final, path)).as_posix() + "/" for path in above)
-        spans = [s for s in spans if any((t.file or "").startswith(prefixes) for t in s.tensors)]
-    if not spans:
+        ranges = [r for r in ranges if any((t.file or "").startswith(prefixes) for t in r.tensors)]
+        sample = spread(ranges, 3)
+    elif above:
+        is_recorded = False
+    catalog.resolve(old)
+    verdicts = {catalog.links.gives(old, delta, [needed]) for needed in sample}
+    if not ranges or (False in verdicts and not (is_recorded and True in verdicts)):
         return False
-    sampled = set(_verdicts(link, old, link.sample if spans is link.spans else spread(spans, 3)))
-    if False in sampled and not (is_recorded and True in sampled):
+    if delta.is_step:  # A receiver reads only what a sender wrote.
+        return is_recorded
+    if is_bundle(staged):
+        # It is found at its place, or as a neighbour, and not inside a plain folder.
+        is_found = inside == final or final.parent == delta.location.path.parent
+        if is_found and _serves(
+            Entry.read(Location.at(Folder(staged)), Folder(final)), delta, ranges
+        ):
+            return False
+    elif is_recorded:
+        new = Folder(staged / os.path.relpath(inside or final, final))
+        if _serves(Entry.read(Location.at(new), Folder(inside or final)), delta, ranges):
+            return False
+
+    others = catalog.bases_of(delta) if catalog.resolve(delta) else []
+    paths = [other.location.path for other in others]
+    if not others or any(holds(final, path) or holds(path, final) for path in paths):
+        return True
+    if verdicts != {True}:  # It is damaged, and the delta does without it.
         return False
-    if is_bundle(new) and _serves(link, new, link.spans):
-        return False
-    if is_recorded and not is_bundle(new) and _serves(link, new, spans):
-        return False
-    with closing(Bundle(link.folder, salvage=True)) as delta:
-        found = [base.path for base in delta.bases()] if delta.is_served else []
-    has_another = bool(found) and not any(holds(final, p) or holds(p, final) for p in found)
-    if sampled != {True} or not all(_verdicts(link, old, spans)):
-        return not has_another  # It is damaged, but some files may yet be salvaged through it.
-    # A plain folder may be an original, which is to be deleted now that `old` holds it.
-    return is_recorded or not (has_another and is_bundle(found[0]))
+    # A plain folder may be an original, which is to be deleted now that a bundle holds it.
+    return is_recorded or not others[0].is_bundle or not _gives(catalog, others[0], delta, ranges)
 
 
-def _verdicts(link: Link, path: Path, spans: list[Span]) -> Iterator[bool | None]:
-    """Whether the model or bundle at `path` gives each span. None is for damage."""
-    try:
-        with closing(_open(path, link)) as base:
-            yield from (not link.differs_from(base, [span]) for span in spans)
-    except UnweightError:
-        yield None
+def _serves(new: Entry, delta: Entry, ranges: list[BaseRange]) -> bool:
+    """Whether a staged output gives those ranges, with no help from what it replaces or serves."""
+    catalog = Catalog()
+    catalog.add(new)
+    with closing(catalog.links):
+        is_apart = catalog.add(delta) not in catalog.bases_of(new)
+        return is_apart and catalog.is_complete(new) and _gives(catalog, new, delta, ranges)
 
 
-def _serves(link: Link, path: Path, spans: list[Span]) -> bool:
-    """Whether `path` gives those spans, with no help from the delta that needs them."""
-    with suppress(UnweightError), closing(_open(path, link)) as base:
-        if not link.differs_from(base, spans):
-            below = [below.model.location.path for below in chain_of(base.model)]
-            return len(below) < MAX_CHAIN_DELTAS and not any(holds(link.path, p) for p in below)
+def _gives(catalog: Catalog, base: Entry, delta: Entry, ranges: list[BaseRange]) -> bool:
+    with suppress(UnweightError):
+        for needed in ranges:
+            catalog.links.read(delta, needed, base)
+        return True
     return False
-
-
-def _open(path: Path, link: Link) -> Base:
-    return open_candidate(Location(path, path.name), link.files, Rules()).base

@@ -1,4 +1,4 @@
-"""The two digests that a manifest stores of each source file."""
+"""The digests that a manifest stores of each source file."""
 
 import hashlib
 from collections.abc import Iterable
@@ -13,8 +13,13 @@ def digest_of_chunks(digests: Iterable[str]) -> str:
     return xxhash.xxh3_128_hexdigest("".join(digests).encode())
 
 
+def masked(digest: str, sha256: str) -> str:
+    """Tie a file's XXH3 to its SHA-256, so that neither can change alone. Twice undoes it."""
+    return f"{int(digest, 16) ^ xxhash.xxh3_128_intdigest(sha256.encode()):032x}"
+
+
 class Digests:
-    """XXH3-128, which costs next to nothing, and SHA-256, which is slow and can be left out."""
+    """A file's XXH3-128, which costs next to nothing, and its SHA-256, which can be left out."""
 
     def __init__(self, with_sha256: bool = True) -> None:
         self._sha256 = hashlib.sha256() if with_sha256 else None
@@ -30,8 +35,8 @@ class Digests:
     def sha256(self) -> str | None:
         return self._sha256.hexdigest() if self._sha256 else None
 
-    def xxh3(self, sha256: str) -> str:
-        """The fast digest. It covers the file's SHA-256 too, so that neither can change alone."""
+    def xxh3(self, suffix: str = "") -> str:
+        """The fast digest of the file, followed by `suffix`."""
         digest = self._xxh3.copy()
-        digest.update(sha256.encode())
+        digest.update(suffix.encode())
         return digest.hexdigest()

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 MANIFEST_NAME = "unweight.json"
 CONTAINER_NAME = "unweight-{:05}.safetensors"
 STAGING_SUFFIX = ".unweight-partial"
+NOTE_NAME = ".unweight-deltas"  # Beside a base: the other folders that hold its deltas.
 
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 EXPORT_SUFFIXES = (".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite")
@@ -50,10 +51,8 @@ def is_bundle_part(path: str) -> bool:
 
 def holds_bundle(names: Collection[str]) -> bool:
     """Whether a folder with these files is a bundle. Either file is enough, if it is damaged."""
-    at_top = (name for name in names if "/" not in name)
-    return CONTAINER_NAME.format(1) in names or (
-        MANIFEST_NAME in names and not any(name.endswith(".safetensors") for name in at_top)
-    )
+    at_top = [name for name in names if name.endswith(".safetensors") and "/" not in name]
+    return any(map(is_bundle_part, at_top)) or (MANIFEST_NAME in names and not at_top)
 
 
 def is_bundle(folder: Path) -> bool:

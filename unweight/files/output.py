@@ -4,14 +4,14 @@ import os
 import shutil
 import stat
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from unweight import system
 from unweight.codec.layout import Bytes
 from unweight.errors import UnweightError
 from unweight.files.limits import MAX_FOLDER_DEPTH
-from unweight.files.local import write_through
+from unweight.files.local import OutputFile
 from unweight.files.names import STAGING_SUFFIX
 
 Owned = Callable[[Path], Collection[str]]
@@ -141,7 +141,7 @@ def _locked(staging: Path, target: Path) -> Iterator[None]:
         try:
             held.enter_context(system.locked(path))
         except BlockingIOError:
-            raise UnweightError(f"{target}: another process is writing it") from None
+            raise UnweightError("another process is writing it", path=target, code="busy") from None
         try:
             yield
         finally:
@@ -210,9 +210,11 @@ def _sync_tree(folder: Path) -> None:
         system.sync(path)
 
 
-def write_file(path: Path, parts: Iterable[Bytes]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # Exclusive, or two names that differ in case could overwrite each other unnoticed.
-    with path.open("xb") as file:
+def write_file(path: Path, parts: Iterable[Bytes], is_executable: bool = False) -> None:
+    with closing(OutputFile(path)) as file:
         for part in parts:
-            write_through(file, part)
+            file.write(part)
+    if is_executable:  # For all who may read it.
+        mode = path.stat().st_mode
+        with suppress(PermissionError):  # Some mounts have no modes.
+            path.chmod(mode | (mode & 0o444) >> 2)

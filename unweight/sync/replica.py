@@ -124,15 +124,15 @@ class Replica:
         jobs = []
         for number, base in bases.items():
             blob, start = blobs[number], 0
-            for piece in bundle.pieces(number, entries[number][0].name):
-                span = slice(start, start := start + piece.chunk.source_bytes)
-                jobs.append((blob, piece, base[span], blob.data[span]))
+            for stored in bundle.chunks(number, entries[number][0].name):
+                span = slice(start, start := start + stored.chunk.source_bytes)
+                jobs.append((blob, stored, base[span], blob.data[span]))
         with shared_pool(None) as (pool, _):
             found = ordered_map(lambda job: _decode(*job[1:]), jobs, None, len(jobs), pool)
             for (blob, *_), chunk_digest in zip(jobs, found, strict=True):
                 blob.digests.append(chunk_digest)
 
-        digests = [digest(piece.decode()) for piece in bundle.pieces(file.blobs[0], "the header")]
+        digests = [digest(stored.decode()) for stored in bundle.chunks(file.blobs[0], "the header")]
         digests += [found for number in file.blobs[1:] for found in blobs[number].digests]
         if digest_of_chunks(digests) != step.digest:
             raise CorruptBundle(f"{step.path}: is damaged, and does not give the weights sent")
@@ -181,7 +181,7 @@ def _digests(blobs: dict[str, _Blob], name: str) -> tuple[str, ...]:
     return tuple(blobs[name].digests) if name in blobs else ()
 
 
-def _decode(piece: StoredChunk, base: Bytes, out: Bytes) -> str:
+def _decode(stored: StoredChunk, base: Bytes, out: Bytes) -> str:
     """Decode a chunk against the last step's, which may lie in `out`, and return its digest."""
-    piece._replace(read_base=piece.read_base and (lambda: base)).decode(out)
+    stored._replace(read_base=stored.read_base and (lambda: base)).decode(out)
     return digest(out)

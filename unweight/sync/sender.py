@@ -13,11 +13,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from unweight import system
 from unweight._native import MAX_CHUNK_SOURCE_BYTES
-from unweight.bundle.containers import ContainerWriter, Encoded
 from unweight.bundle.manifest import BaseRecord, BaseTensor, Manifest, StoredFile
 from unweight.bundle.presets import PURPOSES
+from unweight.bundle.writer import BundleWriter, Encoded
 from unweight.checkpoint.header import Tensor as TensorEntry
 from unweight.codec import ans
 from unweight.codec.chunks import Chunk, checksum, digest, encode_chunk
@@ -25,7 +24,7 @@ from unweight.codec.layout import Bytes, Layout
 from unweight.codec.workers import ordered_map, shared_pool, thread_count
 from unweight.errors import UnweightError
 from unweight.files.digests import digest_of_chunks
-from unweight.files.names import MANIFEST_NAME
+from unweight.files.local import Folder
 from unweight.files.output import staged_folder
 from unweight.sync.steps import WEIGHTS_NAME, safetensors_header
 from unweight.sync.tensors import as_integers, copy_bytes, describe
@@ -135,29 +134,19 @@ class _StepWriter:
         self._by_digest: weakref.WeakValueDictionary[str, Bytes] = weakref.WeakValueDictionary()
 
     def write(self, folder: Path, pairs: Pairs) -> _Sent:
-        with closing(ContainerWriter(folder, False)) as containers, shared_pool(None) as (pool, _):
+        with closing(BundleWriter(Folder(folder))) as writer, shared_pool(None) as (pool, _):
             ahead = thread_count(None) + 1  # Each job holds a chunk beside its base.
             results = ordered_map(_encode_job, self._jobs(pairs), None, ahead, pool)
             for copy, group in itertools.groupby(results, key=lambda result: result[0].copy):
                 base = BaseTensor(WEIGHTS_NAME, copy.entry.name, copy.size)
-                copy.blob = containers.add(itertools.starmap(self._keep, group), copy.size, (base,))
-            file = self._add_header(containers)
-        record, follows = None, None
-        if (last := self._last) and any(blob.base for blob in containers.blobs):
-            record = BaseRecord(system.portable_path(last.path), f"../{last.path.name}", None)
-            follows = last.digest
-        manifest = Manifest(
-            purpose=_PURPOSE,
-            only=None,
-            hub=None,
-            omitted={},
-            files=[file],
-            blobs=containers.blobs,
-            format=3,
-            base=record,
-            follows=follows,
-        )
-        (folder / MANIFEST_NAME).write_bytes(manifest.to_bytes())
+                copy.blob = writer.add_blob(
+                    itertools.starmap(self._keep, group), copy.size, (base,)
+                )
+            file = self._add_header(writer)
+        record = None
+        if (last := self._last) and any(blob.base for blob in writer.blobs):
+            record = BaseRecord(f"../{last.path.name}", None, {WEIGHTS_NAME: last.digest})
+        writer.commit(Manifest(_PURPOSE, [file], writer.blobs, record))
         return _Sent(self._path, str(file.xxh3), self._copies)
 
     def _jobs(self, pairs: Pairs) -> Iterator[_Job]:
@@ -183,13 +172,13 @@ class _StepWriter:
         job.copy.chunks.append(_Kept(self._by_digest.setdefault(found, job.data), found))
         return encoded
 
-    def _add_header(self, containers: ContainerWriter) -> StoredFile:
+    def _add_header(self, writer: BundleWriter) -> StoredFile:
         """Store the header of the file that the tensors make, and return that file's entry."""
         # The widest types come first, so that each tensor is aligned in the file.
         copies = sorted(self._copies.values(), key=lambda copy: (-copy.width, copy.entry.name))
         header = safetensors_header((copy.entry, copy.size) for copy in copies)
         parts = [_encode(header[span], Layout(), None) for span in Layout().cut(header.size)]
-        blobs = [containers.add(parts, header.size, ())]
+        blobs = [writer.add_blob(parts, header.size, ())]
         blobs += [copy.blob for copy in copies if copy.blob is not None]
         digests = [str(part.identity) for part in parts]
         digests += [chunk.digest for copy in copies for chunk in copy.chunks]

@@ -14,6 +14,7 @@ from unweight.checkpoint.header import Tensor as TensorEntry
 from unweight.codec.layout import Bytes, padded
 from unweight.codec.workers import ordered_map
 from unweight.errors import UnweightError
+from unweight.files.local import Folder
 
 WEIGHTS_NAME = "model.safetensors"
 
@@ -36,21 +37,23 @@ class Step:
         if not os.path.exists(path):
             raise UnweightError(f"{path}: does not exist")
         self.path = path
-        self.bundle = Bundle(path)
+        self.bundle = Bundle(Folder(path))
+        self.bundle.open_containers()
         manifest = self.bundle.manifest
         self.file, *others = manifest.files
-        if others or self.file.sha256 or bool(manifest.base) != bool(manifest.follows):
+        # The digest of its base, or None if it is whole.
+        self.follows = manifest.base.digests.get(WEIGHTS_NAME) if manifest.base else None
+        if others or self.file.sha256 or bool(manifest.base) != bool(self.follows):
             raise UnweightError(f"{path}: is a bundle that no WeightSender wrote")
         self.digest = str(self.file.xxh3)  # Of its weights, whatever they are stored against.
-        self.follows = manifest.follows  # The digest of its base, or None if it is whole.
 
     def check(self) -> None:
         """Check every stored byte against its checksum, without decoding any."""
         bundle = self.bundle
         blobs = range(len(bundle.manifest.blobs))
-        pieces = (piece for blob in blobs for piece in bundle.pieces(blob, WEIGHTS_NAME))
+        chunks = (stored for blob in blobs for stored in bundle.chunks(blob, WEIGHTS_NAME))
         # Starting threads costs more than checking a delta.
-        for _ in ordered_map(_check_piece, pieces, 1 if self.follows else None):
+        for _ in ordered_map(_check_chunk, chunks, 1 if self.follows else None):
             pass
 
     def previous(self) -> "Step":
@@ -69,9 +72,9 @@ class Step:
         )
 
 
-def _check_piece(piece: StoredChunk) -> None:
-    with piece.named_errors():
-        piece.chunk.check(piece.container.read(piece.offset, piece.chunk.stored_bytes))
+def _check_chunk(stored: StoredChunk) -> None:
+    with stored.named_errors():
+        stored.chunk.check(stored.container.read(stored.offset, stored.chunk.stored_bytes))
 
 
 def route(last: Step, held: str | None) -> Iterator[Step]:

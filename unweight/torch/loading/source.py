@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unweight.bundle.reader import Bundle
 from unweight.checkpoint import hub, repo_files
 from unweight.checkpoint.folder import index_shards
+from unweight.delta.chain import open_bundle
 from unweight.errors import UnweightError
 from unweight.files.limits import MAX_HEADER_BYTES
 from unweight.files.local import InputFile
@@ -31,12 +31,17 @@ _STEMS = ("model", "diffusion_pytorch_model")
 
 class _BundleFiles:
     def __init__(
-        self, root: Path, base: str | os.PathLike[str] | None, hub_options: dict[str, Any]
+        self,
+        location: hub.Location,
+        base: str | os.PathLike[str] | None,
+        hub_options: dict[str, Any],
     ) -> None:
-        self._bundle = Bundle(root, torch.get_num_threads(), base, hub_options=hub_options)
+        self._bundle = open_bundle(location, base, torch.get_num_threads(), hub_options=hub_options)
         self._files = {file.path: file for file in self._bundle.manifest.files}
         if not self.other_weights():
-            raise UnweightError(f"{root}: {repo_files.explain_no_weights(list(self._files))}")
+            raise UnweightError(
+                f"{location.path}: {repo_files.explain_no_weights(list(self._files))}"
+            )
 
     def names_in(self, folder: str) -> list[str]:
         return [posixpath.basename(p) for p in self._files if posixpath.dirname(p) == folder]
@@ -113,7 +118,7 @@ class Source:
         if base is not None and not self.is_bundle:
             raise UnweightError(f"{self._root}: is not a bundle, so it has no base")
         self._files = (
-            _BundleFiles(self._root, base, self.hub_access)
+            _BundleFiles(location, base, self.hub_access)
             if self.is_bundle
             else _PlainFiles(self._root)
         )

@@ -163,7 +163,7 @@ class FileTensor(StoredTensor):
 
 
 def bundle_tensors(bundle: Bundle, file: StoredFile) -> dict[str, StoredTensor]:
-    header, home = bundle.header(file), str(bundle.folder)
+    header, home = bundle.header(file), str(bundle.storage)
     places = {s.tensor: (s.size, blob, start) for s, blob, start in bundle.place(file, header)}
     tensors = ((entry, *places.get(entry, (0, 0, 0))) for entry in header.tensors)
     return {t.name: BundleTensor(home, t, size, bundle, *place) for t, size, *place in tensors}

@@ -4,14 +4,13 @@ import itertools
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from unweight.bundle.base import Base
-from unweight.bundle.containers import Encoded
-from unweight.bundle.link import BaseError
 from unweight.bundle.manifest import BaseTensor
 from unweight.bundle.presets import Preset
+from unweight.bundle.writer import Encoded
 from unweight.checkpoint.model import Part, SourceFile
 from unweight.codec.chunks import digest, encode_against, encode_chunk
 from unweight.codec.layout import Bytes
+from unweight.delta.base import Base, BaseError
 from unweight.errors import UnweightError
 
 
@@ -20,11 +19,15 @@ class UnreadableBase(BaseError):
 
 
 class Job(NamedTuple):
+    """A part to encode."""
+
     part: Part
     against: tuple[BaseTensor, ...]  # What the base has for the whole of the part's blob.
 
 
 class Encoder(NamedTuple):
+    """Encodes a model's files by a preset, against a base or none."""
+
     preset: Preset
     base: Base | None
 
@@ -42,9 +45,13 @@ class Encoder(NamedTuple):
         part, encodings, theirs = job.part, self.preset.encodings(job.part.segment), None
         if self.base and job.against and encodings:
             try:
-                theirs = self.base.read(job.against, part.offset - part.segment.offset, part.size)
+                theirs = self.base.read_unchecked(
+                    job.against, part.offset - part.segment.offset, part.size
+                )
             except UnweightError as error:
-                raise UnreadableBase(str(error)) from error
+                raise UnreadableBase(
+                    error.cause, path=error.path, hint=error.hint, code=error.code
+                ) from error
         encoded = []
         for span, layout in part.runs(data):
             if theirs is None:

@@ -2,27 +2,48 @@
 
 import bisect
 import functools
-import os
 import posixpath
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from pathlib import Path
+from contextlib import suppress
 
 import numpy as np
 
-from unweight import system
-from unweight.bundle.manifest import BaseRecord, BaseTensor
+from unweight.bundle.chunks import BaseRange
+from unweight.bundle.manifest import BaseTensor
 from unweight.checkpoint.header import Segment
 from unweight.checkpoint.model import Model, SourceFile
 from unweight.checkpoint.tensor_files import WHOLE_FILE, float_type
 from unweight.codec.casts import WIDTHS, cast
 from unweight.codec.chunks import digest
 from unweight.codec.layout import Bytes, ceil_div
-from unweight.files.local import Readable
+from unweight.errors import UnweightError
+from unweight.files.storage import Readable
 
 _MAX_OPEN_FILES = 16
 # A smaller one, such as a random generator's state, is not worth depending on.
 _MIN_OTHER_FILE_BYTES = 32 << 10
+
+
+class BaseError(UnweightError):
+    """A base that is missing, changed or wrong."""
+
+    code = "missing_base"
+
+
+class WrongBase(BaseError):
+    """A base that can be read, and does not hold what a delta needs."""
+
+    difference = ""
+    delta: object = None
+
+    def of(self, delta: object) -> "WrongBase":
+        """The same error, with the delta named."""
+        cause = f"is not the base that {delta} was made from, or has changed: {self.cause}"
+        hint = "put the base back as it was, or give its place with --base"
+        error = WrongBase(cause, path=self.path, hint=hint)
+        error.difference, error.delta = self.cause, delta
+        return error
 
 
 class MissingTensor(LookupError):
@@ -50,7 +71,7 @@ class _Holders:
 
 
 class Base:
-    """A model, or a bundle that stands for one."""
+    """A plain or bundled model, with its tensors indexed. It is the `BaseReader` of one link."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -72,19 +93,6 @@ class Base:
         self._open.cache_clear()
         self.model.close()
 
-    def record(self, bundle: Path, files: set[str]) -> BaseRecord:
-        """What a bundle at that path needs to find this base, of which it uses `files`."""
-        known = {name: found for name, found in self.model.sha256.items() if found}
-        sha256 = {name: known[name] for name in files} if known.keys() >= files else None
-        if hub := self.model.location.hub:
-            return BaseRecord(None, None, hub, sha256)
-        path = os.path.realpath(self.model.location.path)
-        try:
-            relative = os.path.relpath(path, os.path.realpath(bundle))
-        except ValueError:  # They are on two drives.
-            relative = path
-        return BaseRecord(system.portable_path(path), system.portable_path(relative), None, sha256)
-
     def match(self, file: SourceFile, segments: Sequence[Segment]) -> tuple[BaseTensor, ...]:
         """What the base has in the place of one blob's segments. Empty if it has nothing."""
         if segments[0].is_untyped:
@@ -92,23 +100,31 @@ class Base:
         matches = tuple(self._match_tensor(file.name, segment) for segment in segments)
         return matches if any(match.file for match in matches) else ()
 
-    def read(self, tensors: Sequence[BaseTensor], start: int, size: int) -> Bytes:
-        """A range of the bytes that `tensors` make when they are joined. Nothing checks them."""
+    def read_unchecked(self, tensors: Sequence[BaseTensor], start: int, size: int) -> Bytes:
+        """Read a range of the bytes that `tensors` make when they are joined."""
         return self._read(tensors, start, size, "")[0]
 
-    def read_matching(
-        self, tensors: Sequence[BaseTensor], start: int, size: int, expected: str
-    ) -> Bytes | None:
-        """Such a range, from whichever of its files gives the `expected` digest."""
-        for near in self._guesses(tensors):
-            data, files = self._read(tensors, start, size, near)
-            if digest(data) == expected:
-                self.used.update(files.values())
-                if near:
-                    self._moved.update(files)
-                    self._last_found = near
-                return data
-        return None
+    def read(self, needed: BaseRange) -> Bytes:
+        """Read a range from whichever file gives its digest, or raise `WrongBase`."""
+        try:
+            for near in self._guesses(needed.tensors):
+                data, files = self._read(*needed[:3], near)
+                if digest(data) == needed.digest:
+                    self.used.update(files.values())
+                    if near:
+                        self._moved.update(files)
+                        self._last_found = near
+                    return data
+        except MissingTensor as missing:
+            raise WrongBase(f"it has no {missing} of the same size", path=self.name) from None
+        raise WrongBase(f"its {_describe(needed.tensors)} differs", path=self.name)
+
+    def digests_at(self, needed: BaseRange) -> frozenset[str]:
+        """The digest of a range in each file that could hold it."""
+        with suppress(MissingTensor):
+            found = (self._read(*needed[:3], near)[0] for near in self._guesses(needed.tensors))
+            return frozenset(map(digest, found))
+        return frozenset()
 
     def _tensors(self) -> Iterator[tuple[str, Segment]]:
         for name, file in self.files.items():
@@ -210,6 +226,13 @@ class Base:
                     parts.append(_read_cast(file, offset, max(start, 0), count, tensor.cast))
             start -= tensor.size
         return parts[0] if len(parts) == 1 else np.concatenate(parts), files
+
+
+def _describe(tensors: Sequence[BaseTensor]) -> str:
+    first, *others = [tensor for tensor in tensors if tensor.file] or tensors
+    if first.offset is not None:
+        return f"file {first.file}"
+    return f"tensor {first.name}" + " or one of the small ones after it" * bool(others)
 
 
 def _likenesses(file: SourceFile) -> list[Hashable]:

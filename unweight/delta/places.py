@@ -1,0 +1,74 @@
+"""Paths between a delta and its base, in a form that names no drive, root or home folder."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from unweight import system
+from unweight.checkpoint.hub import is_in_cache
+from unweight.files.local import Folder
+from unweight.files.names import NOTE_NAME
+from unweight.files.storage import Storage
+
+_HOME = "~"
+
+
+def real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def path_between(start: Path, end: Path) -> str | None:
+    """The path to record from one place to another. None if they lie on two drives.
+
+    If it would pass through a home folder, it starts there, with ~ for that folder's name.
+    """
+    start, end = real(start), real(end)
+    for home in (end, *end.parents):
+        is_home = home == real(Path.home()) or home.parent in system.folders_of_homes()
+        if is_home and not start.is_relative_to(home):
+            return Path(_HOME, end.relative_to(home)).as_posix()
+    with suppress(ValueError):
+        return Path(os.path.relpath(end, start)).as_posix()
+    return None
+
+
+def follow(start: Storage, recorded: str) -> Storage | None:
+    """Where a recorded path leads from `start`. None if it can mean nothing on this system."""
+    first, _, rest = recorded.partition("/")
+    if (path := system.local_path(f"./{rest}" if first == _HOME else recorded)) is None:
+        return None
+    if first == _HOME:
+        places = (Folder(real(home / path)) for home in _homes())
+        return next((p for p in places if p.exists()), Folder(real(Path.home() / path)))
+    return Folder(real(path)) if path.is_absolute() else start.folder(path.as_posix())
+
+
+def _homes() -> Iterator[Path]:
+    yield Path.home()
+    for folder in system.folders_of_homes():
+        yield from (folder / name for name in Folder(folder).names())
+
+
+def leave_note(base: Path, delta: Path) -> None:
+    """Note beside `base` that the folder of `delta` holds a delta of it, unless it lies there."""
+    base, folder = real(base), real(delta).parent
+    path = path_between(base.parent, folder)
+    if path and not any(map(is_in_cache, (base, *base.parents))):
+        # Where no note can be written, nothing can be renamed, so no command can replace the base.
+        with suppress(OSError):
+            if folder != base.parent and Folder(folder) not in noted_folders(base.parent):
+                with (base.parent / NOTE_NAME).open("a", encoding="ascii") as note:
+                    note.write(f"{json.dumps(path)}\n")
+                system.sync(base.parent / NOTE_NAME)
+
+
+def noted_folders(folder: Path) -> list[Storage]:
+    """The other folders into which deltas were written against a base in `folder`."""
+    places = []
+    note = folder / NOTE_NAME
+    for line in note.read_bytes().splitlines() if os.path.isfile(note) else ():
+        with suppress(ValueError, AttributeError):  # A line that was cut short.
+            places.append(follow(Folder(folder), json.loads(line)))
+    return [place for place in places if place]
