@@ -147,6 +147,15 @@ def test_a_model_runs_on_metal(device, cli):
     assert unweight.explain(model).backend == "metal"
 
 
+@pytest.mark.slow
+def test_a_compiler_sees_metal_as_one_operator(device, launched, fresh_compiler):
+    dense, x = dense_linear(with_outliers(37, 70)), normal(2, 70)
+    layer = unweight.Linear.from_linear(dense).to(device)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert_close(compiled(x.to(device)), x.double() @ dense.weight.double().T)
+    assert launched == ["multiply_2"]
+
+
 @pytest.mark.gpu
 def test_the_commands_use_metal(mac, cli):
     assert one_device("auto").type == "mps"

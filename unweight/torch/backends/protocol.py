@@ -1,6 +1,6 @@
 """What every backend offers. A backend is a module with these names."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Protocol
 
 import torch
@@ -10,7 +10,7 @@ from unweight.plans import Choice, Hardware
 from unweight.torch.packed import PackedWeight
 
 
-class Backend(Protocol):
+class Backend(Hashable, Protocol):
     LAYOUT: str  # Of its formats. Several backends may read one layout.
     DEVICE: torch.device  # Where to decode its payloads if they lie somewhere else.
     SKIPS_EXPERTS: bool  # Whether `decode` saves enough by `experts` to wait for their numbers.

@@ -44,7 +44,7 @@ def _noise(*shape: int) -> Tensor:
 
 def _weights(*shape: int) -> Tensor:
     """Gaussian weights, with exceptions both below and above the offsets' reach."""
-    dense = _noise(*shape) / shape[-1] ** 0.5
+    dense: Tensor = _noise(*shape) / shape[-1] ** 0.5
     dense.view(-1)[::97] = 0
     dense[..., 1, :] *= 2**-30
     dense[..., 1, 2::50] = 0.5
