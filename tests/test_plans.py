@@ -59,7 +59,7 @@ MISTAKES = [
     ("decoder_sms", "decoder_sm", "did you mean 'decoder_sms'?"),
     ("[batch.1.huffman]", "[batch.1.hufman]", "did you mean 'huffman'?"),
     ("[batch.1.huffman]", "[batch.one.huffman]", "must be named by a batch size"),
-    ('up_proj" = { pipeline = "full"', 'upproj" = { pipeline = "full"', f"did you mean '{UP}'?"),
+    ('up_proj" = {pipeline = "full"', 'upproj" = {pipeline = "full"', f"did you mean '{UP}'?"),
     ('"full"', '"transcode"', "cannot take 'transcode'; expected auto, direct, full"),
     ('"t8"', '"t88"', "cannot take 't88'; did you mean 't8'?"),
     ("= 16", "= -1", "must be an integer above 0"),

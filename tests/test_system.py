@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 
 from unweight import system
@@ -59,10 +58,6 @@ def test_what_is_no_file_is_named(tmp_path):
     for name, cause in {"missing": "No such file", ".": "is not a regular file"}.items():
         with pytest.raises(UnweightError, match=cause):
             InputFile(tmp_path / name)
-
-
-def test_the_size_of_the_memory():
-    assert system.memory_bytes() == pytest.approx(psutil.virtual_memory().total, rel=0.01)
 
 
 WRITER = """

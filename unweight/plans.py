@@ -3,7 +3,6 @@
 docs/plans.md specifies the TOML form.
 """
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -123,28 +122,26 @@ class Plan:
                 )
 
     def to_toml(self) -> str:
-        lines = [f"format = {FORMAT}", f"measured = {_value(self.measured)}"]
-        layers = "".join(f"\n    {_value(layer)}," for layer in self.hard_layers)
-        lines += ["hard_layers = [" + layers + "\n" * bool(layers) + "]", "", "[hardware]"]
-        lines += [f"{key} = {_value(value)}" for key, value in self.hardware._asdict().items()]
-        lines += ["", "[model]", *(_row(name, p._asdict()) for name, p in self.model.items())]
+        import tomlkit  # Only `tune` writes a plan.
+
+        def row(values: Mapping[str, object]) -> object:
+            inline = tomlkit.inline_table()
+            inline.update({key: value for key, value in values.items() if value})
+            return inline
+
+        batches: dict[str, dict[str, dict[str, object]]] = {}
         for size, choices in sorted(self.batches.items()):
-            for resident in RESIDENT_FORMS:
-                rows = [
-                    _row(setting.projection, {k: v for k, v in choice._asdict().items() if v})
-                    for setting, choice in choices.items()
-                    if setting.resident == resident
-                ]
-                lines += ["", f"[batch.{size}.{resident}]", *rows] if rows else []
-        return "\n".join(lines) + "\n"
-
-
-def _value(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)  # For these types, JSON is TOML.
-
-
-def _row(key: str, table: Mapping[str, object]) -> str:
-    return f"{_value(key)} = {{ {', '.join(f'{k} = {_value(v)}' for k, v in table.items())} }}"
+            for setting, choice in choices.items():
+                rows = batches.setdefault(str(size), {}).setdefault(setting.resident, {})
+                rows[setting.projection] = row(choice._asdict())
+        table = {
+            "format": FORMAT,
+            "measured": self.measured,
+            "hard_layers": tomlkit.item(list(self.hard_layers)).multiline(True),
+            "hardware": self.hardware._asdict(),
+            "model": {name: row(projection._asdict()) for name, projection in self.model.items()},
+        }
+        return tomlkit.dumps(table | ({"batch": batches} if batches else {}))
 
 
 def read_plan(path: Path) -> Plan:

@@ -78,11 +78,6 @@ if sys.platform == "win32":
     def private_memory(size: int) -> mmap.mmap:
         return mmap.mmap(-1, size)
 
-    def memory_bytes() -> int:
-        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which begins with its own size.
-        _kernel32.GlobalMemoryStatusEx(status)
-        return int(status[1])
-
 else:
     import fcntl
 
@@ -121,9 +116,12 @@ else:
         """Zeros that take no memory until they are touched."""
         return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
 
-    def memory_bytes() -> int:
-        """The size of this machine's physical memory."""
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+def memory_bytes() -> int:
+    """The size of this machine's physical memory."""
+    import psutil  # It would add a tenth to the start of each command.
+
+    return int(psutil.virtual_memory().total)
 
 
 def _held(lock: Path) -> BlockingIOError:

@@ -100,7 +100,7 @@ def test_a_small_bundle_of_half_a_petabyte(cli, tmp_path, monkeypatch):
     assert os.listdir(tmp_path) == ["bomb"]
     with pytest.raises(unweight.UnweightError, match="more than this machine has"):
         unweight.from_pretrained("bomb")
-    monkeypatch.setattr(os, "sysconf", lambda name: 1 << 16)
+    monkeypatch.setattr("unweight.system.memory_bytes", lambda: 1 << 32)
     with pytest.raises(unweight.UnweightError, match="t0 is 8,589,934,592 bytes"):
         next(unweight.iter_tensors("bomb"))
 

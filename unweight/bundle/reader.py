@@ -228,7 +228,7 @@ class Bundle:
         return out
 
     def check_size(self, blob: int, label: str) -> int:
-        if (size := self.blob_sizes[blob]) > system.memory_bytes():
+        if (size := self.blob_sizes[blob]) > MAX_HEADER_BYTES and size > system.memory_bytes():
             raise UnweightError(
                 f"{self.storage}: {label} is {size:,} bytes, more than this machine has"
             )

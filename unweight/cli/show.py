@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 import click
+from rich import filesize
 
 from unweight.cli.console import Report, plain
 
@@ -29,10 +30,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def size_text(size: float) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if size >= scale:
-            return f"{size / scale:.{2 if unit == 'GB' else 1}f} {unit}"
-    return f"{size:.0f} B"
+    return filesize.decimal(round(size), precision=2 if size >= 1e9 else 1)
 
 
 def _shrinkage(report: Report) -> str:
