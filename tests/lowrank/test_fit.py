@@ -43,7 +43,7 @@ def fitted(source, base=BASE, dtype="BF16"):
 )
 def test_it_finds_the_rank(isa, rank, size, share):
     term, found = fitted(merged(BASE, rank, size))
-    assert (term.rank, term.product_type) == (rank, "F32") and found < share
+    assert term.rank == rank and found < share
 
 
 def test_it_finds_components_that_are_far_weaker_than_the_first():

@@ -21,6 +21,7 @@ from unweight.delta import places, safeguards
 from unweight.delta.base import Base
 from unweight.delta.chain import chain_of, open_bundle
 from unweight.delta.encoder import Encoder, Job
+from unweight.delta.terms import TermFinder
 from unweight.errors import CorruptBundle, UnweightError
 from unweight.files.digests import Digests, masked
 from unweight.files.local import Folder
@@ -220,6 +221,7 @@ class _Writer:
         self, file: SourceFile, kind: str, writer: BundleWriter, advance: Advance
     ) -> StoredFile:
         source = file.open()
+        finder = TermFinder(self.encoder, source, advance)
 
         def encode(job: Job) -> tuple[Job, list[Encoded]]:
             return job, self.encoder.encode(job, job.part.read(source))
@@ -227,7 +229,7 @@ class _Writer:
         def chunks(done: Iterator[tuple[Job, list[Encoded]]]) -> Iterator[Encoded]:
             for job, encoded in done:
                 yield from encoded
-                advance(job.part.size)
+                finder.advance(job.part.size)
 
         blobs = []
         if kind == "loose":
@@ -235,7 +237,8 @@ class _Writer:
             writer.add_loose(file.name, counted(parts, advance))
         else:
             threads = self.encoder.preset.threads
-            done = ordered_map(encode, self.encoder.jobs(file), threads, pool=self.pool)
+            jobs = finder.add_terms(self.encoder.jobs(file), self.pool)
+            done = ordered_map(encode, jobs, threads, pool=self.pool)
             by_blob = itertools.groupby(done, lambda item: (item[0].part.segment, item[0].against))
             for (segment, against), group in by_blob:
                 blobs.append(writer.add_blob(chunks(group), segment.size, against))

@@ -101,7 +101,7 @@ def list_model_tensors(model: Model) -> Iterator[Report]:
         sizes = {segment.tensor: segment.size for segment in file.segments}
         for tensor in file.header.tensors if file.header else []:
             entry = _tensor_entry(file.name, tensor, sizes.get(tensor, 0))
-            yield entry | {"encodings": [], "stored_bytes": entry["source_bytes"]}
+            yield entry | {"encodings": [], "ranks": [], "stored_bytes": entry["source_bytes"]}
 
 
 def list_bundle_tensors(bundle: Bundle) -> Iterator[Report]:
@@ -114,13 +114,18 @@ def list_bundle_tensors(bundle: Bundle) -> Iterator[Report]:
         places = {placed.segment.tensor: placed for placed in bundle.place(file, header)}
         for tensor in header.tensors:
             if tensor not in places:  # It is empty.
-                yield _tensor_entry(file.path, tensor, 0) | {"encodings": [], "stored_bytes": 0}
+                yield _tensor_entry(file.path, tensor, 0) | {
+                    "encodings": [],
+                    "ranks": [],
+                    "stored_bytes": 0,
+                }
                 continue
             segment, index, start = places[tensor]
             blob = bundle.manifest.blobs[index]
             share = blob.stored_bytes * segment.size // bundle.blob_sizes[index]
             yield _tensor_entry(file.path, tensor, segment.size) | {
                 "encodings": sorted({chunk.encoding for chunk in blob.chunks}),
+                "ranks": [term.rank for term in blob.terms],
                 "stored_bytes": 0 if (index, start) in seen else share,
             }
             seen.add((index, start))
@@ -130,6 +135,7 @@ def describe_bundle(bundle: Bundle) -> Report:
     """The summary, and the tensors totalled by role. Only the headers are decoded."""
     totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
     encodings: defaultdict[str, set[str]] = defaultdict(set)
+    ranks: defaultdict[str, set[int]] = defaultdict(set)
     for tensor in list_bundle_tensors(bundle):
         if tensor["source_bytes"]:
             role = tensor_role(tensor["name"], len(tensor["shape"]))
@@ -140,8 +146,10 @@ def describe_bundle(bundle: Bundle) -> Report:
                 stored_bytes=tensor["stored_bytes"],
             )
             encodings[role].update(tensor["encodings"])
+            ranks[role].update(tensor["ranks"])
     roles = {
-        role: {**totals[role], "encodings": sorted(encodings[role])} for role in sorted(totals)
+        role: {**totals[role], "encodings": sorted(encodings[role]), "ranks": sorted(ranks[role])}
+        for role in sorted(totals)
     }
     return {"kind": "bundle", **summarize(bundle), "roles": roles}
 

@@ -11,7 +11,9 @@ import numpy as np
 
 from unweight import _native
 from unweight.bundle.containers import damage, size_error
-from unweight.bundle.manifest import BaseTensor, Blob
+from unweight.bundle.manifest import BaseTensor, Blob, TermEntry
+from unweight.bundle.terms import Prediction
+from unweight.codec.casts import WIDTHS
 from unweight.codec.chunks import Chunk
 from unweight.codec.layout import Bytes
 from unweight.files.storage import File
@@ -41,11 +43,19 @@ class BaseReader(Protocol):
 
 def base_ranges(blob: Blob) -> Iterator[BaseRange | None]:
     """What each chunk of a blob needs of the base."""
-    start = 0
-    for chunk in blob.chunks:
-        size, digest = chunk.source_bytes, chunk.base_digest
-        yield BaseRange(blob.base, start, size, digest) if digest else None
-        start += size
+    for start, chunk, term in blob.placed_chunks():
+        place = base_place(blob.base, start, chunk.source_bytes, term)
+        yield BaseRange(*place, chunk.base_digest) if chunk.base_digest else None
+
+
+def base_place(
+    tensors: tuple[BaseTensor, ...], start: int, size: int, term: TermEntry | None
+) -> tuple[tuple[BaseTensor, ...], int, int]:
+    """Where the base bytes are for a range of a blob. A term can ask for them with no cast."""
+    if not (term and term.base_type):
+        return tensors, start, size
+    source, target = WIDTHS[term.base_type], WIDTHS[term.matrix.dtype]
+    return (tensors[0].uncast,), start // target * source, size // target * source
 
 
 class StoredChunk(NamedTuple):
@@ -56,11 +66,14 @@ class StoredChunk(NamedTuple):
     offset: int
     label: str
     read_base: Callable[[], Bytes] | None = None
+    prediction: Prediction | None = None
 
     def decode(self, out: Bytes | None = None, buffer: Bytes | None = None) -> Bytes:
         if self.offset + self.chunk.stored_bytes > self.container.size:
             raise size_error(self.container, f"is cut short before the end of {self.label}")
         base = self.read_base() if self.read_base else None
+        if self.prediction and base is not None:
+            base = self.prediction.of(base)
         stored = self.container.read(self.offset, self.chunk.stored_bytes, buffer)
         out = np.empty(self.chunk.source_bytes, np.uint8) if out is None else out
         with self.named_errors():
@@ -79,15 +92,19 @@ class ChunkCache:
     """The chunks that were last decoded for only a part of their bytes."""
 
     def __init__(self) -> None:
-        self._chunks: dict[Chunk, Bytes] = {}
+        # Two chunks that are alike still differ if their terms do.
+        self._chunks: dict[tuple[Chunk, Prediction | None], Bytes] = {}
         self._size = 0
         self._lock = threading.Lock()
 
+    def get(self, stored: StoredChunk) -> Bytes | None:
+        return self._chunks.get((stored.chunk, stored.prediction))
+
     def decode(self, stored: StoredChunk) -> Bytes:
-        if (data := self._chunks.get(stored.chunk)) is None:
-            data = stored.decode()
+        if (data := self.get(stored)) is None:
+            data, key = stored.decode(), (stored.chunk, stored.prediction)
             with self._lock:
-                self._size += data.size * (self._chunks.setdefault(stored.chunk, data) is data)
+                self._size += data.size * (self._chunks.setdefault(key, data) is data)
                 while self._size > _CACHED_BYTES:
                     self._size -= self._chunks.pop(next(iter(self._chunks))).size
         return data
@@ -104,6 +121,8 @@ class DecodedFile:
         end = offset + size
         first, last = bisect.bisect(self._starts, offset) - 1, bisect.bisect_left(self._starts, end)
         if self._starts[first : first + 2] == [offset, end]:
+            if (cached := self._cache.get(self._chunks[first])) is not None:
+                return cached.copy()
             # No memory is taken before the base is read, so a long chain holds two chunks at once.
             return self._chunks[first].decode()
         out = np.empty(size, np.uint8)

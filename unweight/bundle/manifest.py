@@ -1,8 +1,10 @@
 """The manifest: which chunks make up each source file. docs/format.md specifies it."""
 
+import bisect
 import itertools
 import json
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +15,7 @@ from unweight.bundle.containers import REDOWNLOAD
 from unweight.codec.casts import WIDTHS
 from unweight.codec.chunks import ENCODINGS, Chunk, checksum
 from unweight.codec.layout import CHUNK_ALIGNMENT
+from unweight.codec.low_rank import Matrix
 from unweight.errors import CorruptBundle, UnweightError, changed_error
 from unweight.files.digests import masked
 from unweight.files.limits import MAX_FILES, MAX_FOLDER_DEPTH, MAX_MANIFEST_BYTES, parse_json
@@ -53,6 +56,25 @@ class BaseTensor(NamedTuple):
         source, target = map(WIDTHS.__getitem__, self.cast) if self.cast else (1, 1)
         return self.size // target * source
 
+    @property
+    def uncast(self) -> "BaseTensor":
+        return self._replace(size=self.base_bytes, cast=None)
+
+
+class TermEntry(NamedTuple):
+    """The low-rank term of one matrix in a blob. It lies before the first chunk that uses it."""
+
+    start: int  # Of the matrix, in the blob.
+    matrix: Matrix
+    rank: int
+    stored_bytes: int
+    checksum: int
+    base_type: str | None = None  # The base's own type, if the term is added before the cast.
+
+    @property
+    def end(self) -> int:
+        return self.start + self.matrix.size
+
 
 class Blob(NamedTuple):
     """The chunks of one tensor or other segment. They lie end to end in one container."""
@@ -60,6 +82,7 @@ class Blob(NamedTuple):
     container: int
     chunks: tuple[Chunk, ...]
     base: tuple[BaseTensor, ...] = ()  # Joined, they are what its deltas are against.
+    terms: tuple[TermEntry, ...] = ()  # In the order of their matrices.
 
     @property
     def source_bytes(self) -> int:
@@ -67,7 +90,16 @@ class Blob(NamedTuple):
 
     @property
     def stored_bytes(self) -> int:
-        return sum(chunk.stored_bytes for chunk in self.chunks)
+        return sum(c.stored_bytes for c in self.chunks) + sum(t.stored_bytes for t in self.terms)
+
+    def placed_chunks(self) -> Iterator[tuple[int, Chunk, TermEntry | None]]:
+        """Yield where each chunk starts, the chunk, and the term that is added to its base."""
+        start, ends = 0, [term.end for term in self.terms]
+        for chunk in self.chunks:
+            end, number = start + chunk.source_bytes, bisect.bisect(ends, start)
+            has_term = chunk.base_digest and number < len(ends) and self.terms[number].start < end
+            yield start, chunk, self.terms[number] if has_term else None
+            start = end
 
 
 class StoredFile(NamedTuple):
@@ -140,6 +172,11 @@ def _blob_entry(blob: Blob, file_numbers: dict[str, int]) -> dict[str, Any]:
             if file
             else size
             for file, name, size, cast, offset in blob.base
+        ]
+    if blob.terms:
+        entry["terms"] = [
+            [start, *matrix, rank, size, f"{stored_checksum:016x}", *filter(None, [base_type])]
+            for start, matrix, rank, size, stored_checksum, base_type in blob.terms
         ]
     return entry
 
@@ -264,12 +301,44 @@ def _parse_base(body: dict[str, Any], version: int, blobs: list[Blob]) -> BaseRe
 
 def _parse_blob(entry: dict[str, Any], version: int, base_files: list[str]) -> Blob:
     chunks = tuple(_parse_chunk(chunk, version) for chunk in entry["chunks"])
-    blob = Blob(_integer(entry["container"], 1), chunks)
-    if not any(chunk.base_digest for chunk in chunks):
+    terms = tuple(map(_parse_term, entry.get("terms", ()) if version >= 4 else ()))
+    blob = Blob(_integer(entry["container"], 1), chunks, (), terms)
+    if not (terms or any(chunk.base_digest for chunk in chunks)):
         return blob
     base = tuple(_parse_base_tensor(tensor, base_files) for tensor in entry["base"])
     _require(sum(t.size for t in base) == blob.source_bytes, "a blob's base has the wrong size")
-    return blob._replace(base=base)
+    blob = blob._replace(base=base)
+    if terms:
+        _check_terms(blob)
+    return blob
+
+
+def _parse_term(entry: list[Any]) -> TermEntry:
+    start, dtype, rows, columns, rank, stored_bytes, digest, *rest = entry
+    matrix = Matrix(_text(dtype, "|".join(WIDTHS)), _integer(rows, 1), _integer(columns, 1))
+    _require(_integer(rank, 1) <= matrix.max_rank, "a term's rank is too great")
+    _require(_integer(stored_bytes, 0) in matrix.term_sizes(rank), "a term has the wrong size")
+    _require(len(rest) <= 1, "a term is malformed")
+    stored_checksum, base_type = int(_text(digest, "[0-9a-f]{16}"), 16), map(_text, rest)
+    return TermEntry(_integer(start, 0), matrix, rank, stored_bytes, stored_checksum, *base_type)
+
+
+def _check_terms(blob: Blob) -> None:
+    (tensor, *others), terms = blob.base, blob.terms
+    _require(bool(tensor.file) and not others, "a term is not of one tensor")
+    is_apart = all(a.end <= b.start for a, b in itertools.pairwise(terms))
+    _require(is_apart and terms[-1].end <= tensor.size, "a term does not fit its blob")
+    used = set()
+    for start, chunk, term in blob.placed_chunks():
+        if term:
+            used.add(term)
+            end, width = start + chunk.source_bytes, WIDTHS[term.matrix.dtype]
+            is_aligned = start % width == end % width == term.start % width == 0
+            _require(term.start <= start and end <= term.end and is_aligned, "a term cuts a chunk")
+            types = term.base_type, term.matrix.dtype
+            _require(term.base_type is None or types == tensor.cast, "a term is malformed")
+    # It would be bytes that no check ever reads.
+    _require(len(used) == len(terms), "a term is unused")
 
 
 def _parse_base_tensor(entry: Any, base_files: list[str]) -> BaseTensor:

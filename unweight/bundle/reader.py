@@ -24,9 +24,11 @@ from unweight.bundle.manifest import (
     Blob,
     Manifest,
     StoredFile,
+    TermEntry,
     check_manifest_unchanged,
     open_manifest,
 )
+from unweight.bundle.terms import Prediction, StoredTerm, TermCache
 from unweight.checkpoint.header import Header, Segment, parse_header
 from unweight.checkpoint.hub import Location
 from unweight.codec.chunks import digest
@@ -83,6 +85,7 @@ class Bundle:
             self._container_sizes[blob.container] += blob.stored_bytes
         self._opened: dict[int | str, File] = {}  # Containers by number, and loose files by name.
         self._cache = ChunkCache()
+        self._terms = TermCache()
 
     @property
     def used_blobs(self) -> list[Blob]:
@@ -103,6 +106,7 @@ class Bundle:
     def close(self) -> None:
         """Let go of its files and those of its base. Reading opens them again."""
         self._opened, self._cache = {}, ChunkCache()
+        self._terms.clear()
         if self.base:
             self.base.close()
 
@@ -237,9 +241,15 @@ class Bundle:
     def chunks(self, blob: int, label: str) -> list[StoredChunk]:
         stored = self.manifest.blobs[blob]
         chunks, container, offset = [], self._container(stored.container), self._offsets[blob]
-        for chunk, needed in zip(stored.chunks, base_ranges(stored), strict=True):
+        terms: dict[TermEntry, StoredTerm] = {}
+        placed = zip(stored.placed_chunks(), base_ranges(stored), strict=True)
+        for (start, chunk, term), needed in placed:
+            if term and term not in terms:
+                terms[term] = StoredTerm(term, container, offset, label)
+                offset += term.stored_bytes
+            prediction = Prediction(terms[term], start, self._terms) if term else None
             read_base = functools.partial(self._read_base, needed) if needed else None
-            chunks.append(StoredChunk(chunk, container, offset, label, read_base))
+            chunks.append(StoredChunk(chunk, container, offset, label, read_base, prediction))
             offset += chunk.stored_bytes
         return chunks
 

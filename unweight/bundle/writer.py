@@ -8,7 +8,7 @@ import numpy as np
 
 from unweight.bundle import containers
 from unweight.bundle.containers import HEADER_BYTES, container_header
-from unweight.bundle.manifest import NEWEST_FORMAT, BaseTensor, Blob, Manifest
+from unweight.bundle.manifest import NEWEST_FORMAT, BaseTensor, Blob, Manifest, TermEntry
 from unweight.codec.chunks import Chunk
 from unweight.codec.layout import Bytes
 from unweight.files.names import CONTAINER_NAME, MANIFEST_NAME
@@ -21,6 +21,7 @@ class Encoded(NamedTuple):
     chunk: Chunk
     stored: Bytes
     identity: Hashable
+    term: tuple[TermEntry, Bytes] | None = None  # The low-rank term that it uses, and its bytes.
 
 
 class BundleWriter:
@@ -43,7 +44,11 @@ class BundleWriter:
         """Store one blob and return its index. A blob never spans two containers."""
         container = self._container_for(source_bytes)
         start, chunks, identities = container.size, [], []
-        for chunk, stored, identity in encoded:
+        terms: list[TermEntry] = []
+        for chunk, stored, identity, term in encoded:
+            if term and term[0] not in terms[-1:]:
+                terms.append(term[0])
+                container.write(term[1])
             container.write(stored)
             chunks.append(chunk)
             identities.append(identity)
@@ -54,7 +59,8 @@ class BundleWriter:
         else:
             self._known[key] = len(self.blobs)
             uses_base = any(chunk.base_digest for chunk in chunks)
-            self.blobs.append(Blob(self._number, tuple(chunks), base if uses_base else ()))
+            base = base if uses_base else ()
+            self.blobs.append(Blob(self._number, tuple(chunks), base, tuple(terms)))
         return self._known[key]
 
     def add_loose(self, name: str, parts: Iterable[Bytes]) -> None:

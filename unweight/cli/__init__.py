@@ -40,7 +40,7 @@ def main() -> None:
 
 
 def _tune_for_streaming() -> None:
-    # NumPy's BLAS, which is not used, would start threads that spin for a tenth of a second.
+    # The threads are ours. NumPy's BLAS would start more, which spin for a tenth of a second.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # glibc would give chunks' buffers back to the system, and fault them in again.
     if mallopt := system.libc_function("mallopt"):

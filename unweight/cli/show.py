@@ -143,12 +143,21 @@ def inspected(report: Report) -> None:
         table(headings, map(_tensor_row, report["tensor_list"]))
 
 
+def _encodings(tensors: Report) -> str:
+    """The encodings of a tensor or a role, and the ranks of its low-rank terms."""
+    words = list(tensors["encodings"])
+    if ranks := tensors["ranks"]:
+        least, most = min(ranks), max(ranks)
+        words.append(f"rank {least}" if least == most else f"ranks {least} to {most}")
+    return ", ".join(words)
+
+
 def _tensor_row(tensor: Report) -> list[str]:
     return [
         plain(tensor["name"]),
         " x ".join(map(str, tensor["shape"])) or "scalar",
         plain(tensor["dtype"]),
-        ", ".join(tensor["encodings"]) or "none",
+        _encodings(tensor) or "none",
         size_text(tensor["source_bytes"]),
         size_text(tensor["stored_bytes"]),
     ]
@@ -171,7 +180,7 @@ def _bundle(report: Report) -> None:
                 size_text(total["source_bytes"]),
                 size_text(total["stored_bytes"]),
                 f"{8 * total['stored_bytes'] / max(1, total['weights']):.2f}",
-                ", ".join(total["encodings"]),
+                _encodings(total),
             )
             for role, total in report["roles"].items()
         ),

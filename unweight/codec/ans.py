@@ -39,5 +39,10 @@ def _encode(
     return chunk[: _native.ans_encode(source, base, width, mantissa_bits, columns, first, chunk)]
 
 
+def stack_bytes(stored: Bytes) -> int:
+    """The part of a chunk's size that grows with its source: all but its states and its tables."""
+    return 2 * int(stored[12:16].view("<u4")[0])
+
+
 def decode(stored: Bytes, out: Bytes, base: Bytes | None = None) -> None:
     _native.ans_decode(stored, base, out)

@@ -84,14 +84,22 @@ def encode_chunk(source: Bytes, layout: Layout, encodings: Sequence[str]) -> tup
 
 
 def encode_against(
-    source: Bytes, layout: Layout, encodings: Sequence[str], base: Bytes
+    source: Bytes,
+    layout: Layout,
+    encodings: Sequence[str],
+    base: Bytes,
+    predicted: Bytes | None = None,
 ) -> tuple[Chunk, Bytes]:
-    """Store the difference from `base`, unless `encode_chunk` does about as well without it."""
-    if np.array_equal(source, base):
+    """Store the difference from `base`, unless `encode_chunk` does about as well without it.
+
+    If a low-rank term has `predicted` the source from `base`, the difference is from that.
+    """
+    against = base if predicted is None else predicted
+    if np.array_equal(source, against):
         # A little of the chunk is enough to show that it is worth more than an entry.
         encoding, stored, sample = "same", source[:0], source[:_SAMPLE_BYTES]
     else:
-        encoding, stored, sample = "delta", ans.encode_delta(source, layout, base), source
+        encoding, stored, sample = "delta", ans.encode_delta(source, layout, against), source
     cost = stored.size + _MIN_DELTA_GAIN_BYTES
     if cost > _CLEAR_DELTA_SHARE * huffman.min_bytes(sample, layout):
         alone = encode_chunk(source, layout, encodings)

@@ -17,6 +17,7 @@ from unweight.checkpoint.tensor_files import WHOLE_FILE, float_type
 from unweight.codec.casts import WIDTHS, cast
 from unweight.codec.chunks import digest
 from unweight.codec.layout import Bytes, ceil_div
+from unweight.delta.prefixes import BaseNames, Renaming
 from unweight.errors import UnweightError
 from unweight.files.storage import Readable
 
@@ -93,11 +94,17 @@ class Base:
         self._open.cache_clear()
         self.model.close()
 
-    def match(self, file: SourceFile, segments: Sequence[Segment]) -> tuple[BaseTensor, ...]:
+    def renaming(self, file: SourceFile) -> Renaming:
+        """How to get from the names of a file's tensors to the base's."""
+        return self._names.renaming([t.name for t in file.header.tensors] if file.header else [])
+
+    def match(
+        self, file: SourceFile, segments: Sequence[Segment], renaming: Renaming
+    ) -> tuple[BaseTensor, ...]:
         """What the base has in the place of one blob's segments. Empty if it has nothing."""
         if segments[0].is_untyped:
             return self._match_untyped(file, segments[0])
-        matches = tuple(self._match_tensor(file.name, segment) for segment in segments)
+        matches = tuple(self._match_tensor(file.name, segment, renaming) for segment in segments)
         return matches if any(match.file for match in matches) else ()
 
     def read_unchecked(self, tensors: Sequence[BaseTensor], start: int, size: int) -> Bytes:
@@ -140,6 +147,10 @@ class Base:
         return holders
 
     @functools.cached_property
+    def _names(self) -> BaseNames:
+        return BaseNames((file, segment.label) for file, segment in self._tensors())
+
+    @functools.cached_property
     def _other_files(self) -> _Holders:
         holders = _Holders()
         for name, file in self.files.items():
@@ -147,8 +158,9 @@ class Base:
                 holders.add(key, name, Segment(0, file.size, name))
         return holders
 
-    def _match_tensor(self, file: str, segment: Segment) -> BaseTensor:
+    def _match_tensor(self, file: str, segment: Segment, renaming: Renaming) -> BaseTensor:
         if tensor := segment.tensor:
+            tensor = tensor._replace(name=renaming.of(tensor.name))
             for dtype in (tensor.dtype, *(WIDTHS if tensor.dtype in WIDTHS else ())):
                 if found := self._by_entry.nearest(tensor._replace(dtype=dtype), file):
                     types = None if dtype == tensor.dtype else (dtype, tensor.dtype)

@@ -7,6 +7,7 @@ import bisect
 import itertools
 import logging
 import posixpath
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
@@ -27,6 +28,7 @@ from unweight.delta.chain import chain_of
 from unweight.delta.encoder import Encoder, Job
 from unweight.delta.entries import Entry, spread
 from unweight.delta.safeguards import needed_source
+from unweight.delta.terms import TermFinder
 from unweight.errors import UnweightError
 from unweight.files.names import MANIFEST_NAME
 from unweight.files.progress import Progress
@@ -39,6 +41,7 @@ _PART_BYTES = 256 << 10
 _MAX_SHARE = 0.98  # A base must repay being needed.
 _LINK_SHARE = 0.005  # Of two that do about as well, the one nearer to its root is taken.
 
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.|base_model\.model\.)+")  # Of DDP, compile and PEFT.
 _SKETCH_TENSORS = 8
 _SKETCH_WEIGHTS = 16
 _SKETCH_REACH_WEIGHTS = 8192
@@ -64,7 +67,9 @@ def sketch(model: Model) -> Sketch:
 
 
 def _sketch_name(file: SourceFile, segment: Segment) -> str:
-    return posixpath.splitext(file.name)[1] if segment.label == WHOLE_FILE else segment.label
+    if segment.label == WHOLE_FILE:
+        return posixpath.splitext(file.name)[1]
+    return _WRAPPERS.sub("", segment.label)
 
 
 def _sketch_weights(file: SourceFile, segment: Segment) -> bytes:
@@ -135,12 +140,13 @@ class _Sample:
         shares = []
         for number, places in self._places.items():
             file = self._files[number]
+            finder = TermFinder(encoder, source := file.open())
             for job, count in _jobs_at(encoder, file, places):
                 key = number, job.part
                 if key not in self._data:
-                    self._data[key] = job.part.read(file.open())
+                    self._data[key] = job.part.read(source)
                 stored = sum(e.stored.size for e in encoder.encode(job, self._data[key]))
-                shares += [stored / job.part.size] * count
+                shares += [min(stored / job.part.size, finder.forecast_share(job))] * count
         return float(np.mean(shares))
 
 

@@ -4,13 +4,17 @@ import itertools
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from unweight.bundle.manifest import BaseTensor
+from unweight.bundle.chunks import base_place
+from unweight.bundle.manifest import BaseTensor, TermEntry
 from unweight.bundle.presets import Preset
+from unweight.bundle.terms import predict
 from unweight.bundle.writer import Encoded
 from unweight.checkpoint.model import Part, SourceFile
 from unweight.codec.chunks import digest, encode_against, encode_chunk
 from unweight.codec.layout import Bytes
+from unweight.codec.low_rank import Term
 from unweight.delta.base import Base, BaseError
+from unweight.delta.prefixes import Renaming
 from unweight.errors import UnweightError
 
 
@@ -18,11 +22,20 @@ class UnreadableBase(BaseError):
     """The base of a new delta has failed, and not its source."""
 
 
+class FittedTerm(NamedTuple):
+    """A low-rank term that is yet to be written."""
+
+    entry: TermEntry
+    stored: Bytes
+    term: Term
+
+
 class Job(NamedTuple):
     """A part to encode."""
 
     part: Part
     against: tuple[BaseTensor, ...]  # What the base has for the whole of the part's blob.
+    term: FittedTerm | None = None  # That of the one matrix that the part lies in.
 
 
 class Encoder(NamedTuple):
@@ -33,25 +46,21 @@ class Encoder(NamedTuple):
 
     def jobs(self, file: SourceFile) -> Iterator[Job]:
         segments = iter(file.segments)
+        renaming = self.base.renaming(file) if self.base else Renaming()
         for merged, parts in itertools.groupby(file.parts(), key=lambda part: part.segment):
             members = [next(segments)]
             while members[-1].offset + members[-1].size < merged.offset + merged.size:
                 members.append(next(segments))
-            against = self.base.match(file, members) if self.base else ()
+            against = self.base.match(file, members, renaming) if self.base else ()
             yield from (Job(part, against) for part in parts)
 
     def encode(self, job: Job, data: Bytes) -> list[Encoded]:
         """The chunks of a part whose bytes are `data`."""
+        if job.term:
+            return [self._encode_with_term(job, job.term, data)]
         part, encodings, theirs = job.part, self.preset.encodings(job.part.segment), None
         if self.base and job.against and encodings:
-            try:
-                theirs = self.base.read_unchecked(
-                    job.against, part.offset - part.segment.offset, part.size
-                )
-            except UnweightError as error:
-                raise UnreadableBase(
-                    error.cause, path=error.path, hint=error.hint, code=error.code
-                ) from error
+            theirs = self.read_base(job.against, part.offset - part.segment.offset, part.size)
         encoded = []
         for span, layout in part.runs(data):
             if theirs is None:
@@ -62,3 +71,23 @@ class Encoder(NamedTuple):
             identity: Hashable = digest(data[span]) if self.base else chunk
             encoded.append(Encoded(chunk, stored, identity))
         return encoded
+
+    def read_base(self, tensors: tuple[BaseTensor, ...], start: int, size: int) -> Bytes:
+        assert self.base, "only a base matches tensors"
+        try:
+            return self.base.read_unchecked(tensors, start, size)
+        except UnweightError as error:
+            raise UnreadableBase(
+                error.cause, path=error.path, hint=error.hint, code=error.code
+            ) from error
+
+    def _encode_with_term(self, job: Job, fitted: FittedTerm, data: Bytes) -> Encoded:
+        segment, (entry, term_bytes, term) = job.part.segment, fitted
+        start = job.part.offset - segment.offset
+        base = self.read_base(*base_place(job.against, start, data.size, entry))
+        layout, encodings = segment.layout.at(start), self.preset.encodings(segment)
+        predicted = predict(entry, term, start, base)
+        chunk, stored = encode_against(data, layout, encodings, base, predicted)
+        return Encoded(
+            chunk, stored, digest(data), (entry, term_bytes) if chunk.base_digest else None
+        )

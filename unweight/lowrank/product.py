@@ -15,9 +15,7 @@ _SOFTNESS_PER_NOISE = {False: 1.5, True: 2.5}
 _WEIGHT_PER_UNKNOWN = 8
 _MIN_SOFTNESS = 2.0**-60
 _SOFTNESS_TRIES = 8
-# A component must be so much stronger than any that noise makes: to be fitted, and to be kept.
-# Those that are still missing count as noise, so the first is less.
-_FITTED_MARGIN, _KEPT_MARGIN = 1.3, 1.8
+_NOISE_MARGIN = 1.3  # A component is so much stronger than any that noise makes.
 _LEAST_STRENGTH = 1e-6  # As a share of the greatest. Below it, FP32 sees nothing.
 _OUTLIER_RATIO = 1024  # To a large difference.
 _SPARE_COMPONENTS = 2
@@ -61,7 +59,7 @@ class Product:
             before = self._sampled_products()
             self._improve(by_rows=True)
             movement = np.median(np.abs(self._sampled_products() - before).mean(axis=1))
-            known, rank = rank, self._count_components(_FITTED_MARGIN)
+            known, rank = rank, self._count_components()
             if rank == self.width < max_rank:
                 self._widen(min(max_rank, rank + rank // 2 + 2 * _SPARE_COMPONENTS))
             elif movement <= _SETTLED * self.loss.softness and rank <= known:
@@ -75,7 +73,7 @@ class Product:
         """Sweep once with the hinged loss, and drop the spare components. Count the others."""
         self._improve(by_rows=False, is_hinged=True)
         self._improve(by_rows=True, is_hinged=True)
-        self._keep(self._count_components(_KEPT_MARGIN, is_hinged=True))
+        self._keep(self._count_components(is_hinged=True))
         if self.width:
             self.left, self.right, _ = orthogonalise(self.left, Factor.of(self.right.values))
         return self.width
@@ -141,12 +139,14 @@ class Product:
         energy = float(squares.mean()) * rows
         return sum(math.sqrt(energy / lines) for lines in self._changed_shape) / weight
 
-    def _count_components(self, margin: float, is_hinged: bool = False) -> int:
+    def _count_components(self, is_hinged: bool = False) -> int:
         """Put the strongest components first, and count those that noise would not explain."""
         spurious = self._adapt_loss(True, is_hinged)
         self.left, self.right, strengths = orthogonalise(self.left, self.right)
         return int(
-            np.count_nonzero(strengths > max(margin * spurious, _LEAST_STRENGTH * strengths[0]))
+            np.count_nonzero(
+                strengths > max(_NOISE_MARGIN * spurious, _LEAST_STRENGTH * strengths[0])
+            )
         )
 
     def _keep(self, width: int) -> None:

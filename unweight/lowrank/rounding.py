@@ -1,7 +1,9 @@
-"""Rounds a fitted product's factors to integers, as coarsely as makes the delta smallest."""
+"""Makes a term of a fitted product, with the rank and the precision that cost the least."""
 
 import functools
+import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +14,6 @@ from unweight.codec.low_rank import MAX_EXPONENT, MAX_INTEGER, MIN_EXPONENT, Flo
 from unweight.lowrank.pair import Indices, Pair
 from unweight.lowrank.sweeps import Factor, orthogonalise
 
-_STATE_BYTES = 276  # A chunk's header and states, which do not grow with it.
 _RICE_SPREAD = 4.5  # A Rice code for a Gaussian takes the bits of about so many deviations.
 _MAX_OCTAVES = 8  # From the noise to a step.
 
@@ -27,9 +28,7 @@ class Rounding(NamedTuple):
 def delta_bytes(sample: Pair, base: Bytes, matrix: Matrix) -> float:
     """The size of the whole matrix's delta, to judge by that of `sample` against `base`."""
     stored = ans.encode_delta(sample.source.ravel(), Layout.of(sample.dtype, ()), base.ravel())
-    return (
-        max(0, stored.size - _STATE_BYTES) * matrix.rows * matrix.columns / math.prod(sample.shape)
-    )
+    return ans.stack_bytes(stored) * matrix.rows * matrix.columns / math.prod(sample.shape)
 
 
 def round_factors(
@@ -39,33 +38,38 @@ def round_factors(
     moved, held, strengths = orthogonalise(Factor.of(left), Factor.of(right))
     strengths = np.maximum(strengths, 2.0**MIN_EXPONENT)
 
-    def term(octave: int, product_type: str, rows: Indices | slice) -> Term:
+    def term(rank: int, octave: int, product_type: str, rows: Indices | slice) -> Term:
         # A step of one in any integer moves the product by about as much, in its norm.
-        wanted = np.maximum(noise * 2.0**octave, strengths / MAX_INTEGER)
-        exponents = np.rint(np.log2(wanted**2 / strengths)).clip(MIN_EXPONENT, MAX_EXPONENT)
-        scales = 2.0 ** exponents[:, None]
-        steps = np.sqrt(strengths[:, None] * scales)
-        left = _integers(moved.values[:, rows] / steps) * scales.astype(np.float32)
-        right = _integers(held.values * (steps / scales))
-        return Term(exponents.astype(np.int8), left, right, product_type, sample.sum_type)
+        kept = strengths[:rank, None]
+        wanted = np.maximum(noise * 2.0**octave, kept / MAX_INTEGER)
+        exponents = np.rint(np.log2(wanted**2 / kept)).clip(MIN_EXPONENT, MAX_EXPONENT)
+        scales = 2.0**exponents
+        steps = np.sqrt(kept * scales)
+        left = _integers(moved.values[:rank, rows] / steps) * scales.astype(np.float32)
+        right = _integers(held.values[:rank] * (steps / scales))
+        return Term(exponents.ravel().astype(np.int8), left, right, product_type, sample.sum_type)
 
     @functools.cache
-    def cost(octave: int, product_type: str) -> float:
-        predicted = term(octave, product_type, rows).predict(sample.dtype, 0, sample.base.ravel())
-        spread = _RICE_SPREAD * strengths / (noise * 2.0**octave)
+    def cost(rank: int, octave: int, product_type: str) -> float:
+        tried = term(rank, octave, product_type, rows)
+        predicted = tried.predict(sample.dtype, 0, sample.base.ravel())
+        spread = _RICE_SPREAD * strengths[:rank] / (noise * 2.0**octave)
         sides = (matrix.rows, left.shape[1]), (matrix.columns, right.shape[1])
         bits = sum(n * np.log2(2 + spread / math.sqrt(fitted)).sum() for n, fitted in sides)
         return delta_bytes(sample, predicted, matrix) + float(bits) / 8
 
+    rank, octave = len(strengths), 1
     # PEFT's safe merge, and any merge of an adapter that is no wider than its base, rounds twice.
-    octave = 1
-    product_type = min(("F32", sample.sum_type), key=lambda dtype: cost(octave, dtype))
-    for change in (-1, 1):
-        for _ in range(_MAX_OCTAVES):
-            if cost(octave + change, product_type) >= cost(octave, product_type):
-                break
-            octave += change
-    return Rounding(term(octave, product_type, slice(None)), cost(octave, product_type))
+    dtype = min(("F32", sample.sum_type), key=functools.partial(cost, rank, octave))
+    for end, change in ((-_MAX_OCTAVES, -1), (_MAX_OCTAVES, 1)):
+        octave = _descend(lambda octave: cost(rank, octave, dtype), range(octave, end, change))
+    rank = _descend(lambda rank: cost(rank, octave, dtype), range(rank, 0, -1))
+    return Rounding(term(rank, octave, dtype, slice(None)), cost(rank, octave, dtype))
+
+
+def _descend(cost: Callable[[int], float], choices: range) -> int:
+    """The first choice that costs no more than the next."""
+    return next((a for a, b in itertools.pairwise(choices) if cost(a) <= cost(b)), choices[-1])
 
 
 def _integers(values: np.ndarray) -> Floats:
