@@ -1,5 +1,9 @@
 """The errors that Unweight raises. Each message is one line: the file, the cause, the cure."""
 
+import errno
+
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
 
 class UnweightError(Exception):
     """Bad input or a failed check. Its message is "PATH: CAUSE; HINT", less what is not given.
@@ -39,6 +43,20 @@ class InputChanged(UnweightError):
     """A file or a bundle that another process changed while it was being read."""
 
     code = "changed"
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Whether a write failed for want of space, or of quota."""
+    return isinstance(error, OSError) and error.errno in _NO_SPACE
+
+
+def system_error(error: OSError, path: object = None) -> UnweightError:
+    """A failure of the system as one of ours, about `path` or else the file that it names."""
+    path, cause = path or error.filename, error.strerror or str(error)
+    if is_disk_full(error):
+        cause, hint = f"the disk is full ({cause})", "make room, or write to another disk"
+        return UnweightError(cause, path=path, hint=hint, code="disk_full")
+    return UnweightError(cause, path=path)
 
 
 def changed_error(path: object, how: str = "changed") -> InputChanged:

@@ -23,7 +23,7 @@ def test_inspect_forecasts_each_bundle(cli, model, bundle, purpose):
 
 def test_json_is_one_object_on_failure_too(cli):
     report = cli.json("verify", "missing", status=1)
-    assert report == {"ok": False, "error": "missing: no such file or folder"}
+    assert report == {"ok": False, "error": "missing: no such file or folder", "code": "bad_input"}
 
 
 @pytest.mark.parametrize(

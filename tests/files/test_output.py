@@ -70,7 +70,8 @@ def test_running_out_of_room(model, tmp_path):
         capture_output=True,
         text=True,
     )
-    assert (result.returncode, result.stderr) == (1, "Error: b: File too large\n")
+    assert result.returncode == 1
+    assert result.stderr.startswith("Error: b: the disk is full (File too large); ")
     assert os.listdir(tmp_path) == ["model"]
 
 

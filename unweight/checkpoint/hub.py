@@ -13,7 +13,7 @@ from typing import Any
 from unweight.checkpoint import repo_files
 from unweight.errors import UnweightError
 from unweight.files.local import Folder
-from unweight.files.names import MANIFEST_NAME, is_named_as_tensors
+from unweight.files.names import MANIFEST_NAME, as_local, is_named_as_tensors
 from unweight.files.storage import Storage
 
 logger = logging.getLogger(__name__)
@@ -70,6 +70,7 @@ def locate(
     text = os.fspath(given)
     if is_hub_id(text):
         return _Repository(text, revision, options).locate(select)
+    path = as_local(text)
     try:
         os.stat(text)
     except (FileNotFoundError, NotADirectoryError):
@@ -79,7 +80,7 @@ def locate(
     if revision is not None:
         raise UnweightError(f"{text}: is a local path, and only a Hub id takes a revision")
     name = Path(os.path.abspath(text)).name.removesuffix(".safetensors")
-    return Location(Path(text), name or "model")
+    return Location(path, name or "model")
 
 
 def locate_commit(hub: dict[str, str], select: Select, **options: Any) -> Location:

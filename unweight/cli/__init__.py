@@ -20,11 +20,14 @@ from unweight.cli import (
     tune,
     verify,
 )
+from unweight.cli.console import Commands
 from unweight.cli.guidance import add_guidance
 
 
 @click.group(
-    "unweight", context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+    "unweight",
+    cls=Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="unweight")
 def main() -> None:

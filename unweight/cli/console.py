@@ -1,6 +1,7 @@
 """What all commands share: progress, warnings, one-line errors and `--json`."""
 
 import functools
+import itertools
 import json
 import logging
 import signal
@@ -9,11 +10,11 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
-from unweight.errors import UnweightError
+from unweight.errors import UnweightError, system_error
 
 if TYPE_CHECKING:
     from unweight.files.progress import Advance, Progress
@@ -24,8 +25,8 @@ Report = dict[str, Any]
 class CheckFailed(UnweightError):
     """A failure that still has a report to give."""
 
-    def __init__(self, message: str, report: Report) -> None:
-        super().__init__(message)
+    def __init__(self, message: str, report: Report, code: str) -> None:
+        super().__init__(message, code=code)
         self.report = report
 
 
@@ -63,12 +64,45 @@ def one_line_errors(as_json: bool = False) -> Iterator[None]:
         with _warnings_on_stderr(), _terminate_cleanly():
             yield
     except (UnweightError, OSError, MemoryError) as error:
-        message = _describe(error)
+        _fail(_as_ours(error), as_json)
+
+
+def _fail(error: UnweightError, as_json: bool) -> NoReturn:
+    if as_json:
+        _print_failure(str(error), error.code, getattr(error, "report", {}))
+    click.echo(f"Error: {plain(error)}", err=True)
+    sys.exit(1)
+
+
+def _print_failure(message: str, code: str, details: Report) -> None:
+    click.echo(json.dumps({"ok": False, "error": message, "code": code, **details}))
+
+
+class Commands(click.Group):
+    """A group whose errors in parsing are escaped, and follow `--json`, as all others do."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta["as_json"] = "--json" in itertools.takewhile("--".__ne__, args)
+        with _parsing_errors(ctx.meta["as_json"]):
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _parsing_errors(ctx.meta["as_json"]):
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _parsing_errors(as_json: bool) -> Iterator[None]:
+    try:
+        yield
+    except click.UsageError as error:
         if as_json:
-            details = error.report if isinstance(error, CheckFailed) else {}
-            click.echo(json.dumps({"ok": False, "error": message, **details}))
-        click.echo(f"Error: {plain(message)}", err=True)
-        sys.exit(1)
+            _print_failure(error.format_message(), "usage", {})
+        if not error.message.startswith("Usage:"):  # With no arguments, the message is the help.
+            error.message = plain(error.message)
+        raise
+    except UnweightError as error:
+        _fail(error, as_json)
 
 
 @contextmanager
@@ -83,10 +117,10 @@ def blaming(folder: Path, failure: str) -> Iterator[None]:
         raise UnweightError(f"{folder}: {failure}: {type(error).__name__}: {cause}") from error
 
 
-def _describe(error: BaseException) -> str:
-    if isinstance(error, OSError) and error.filename:
-        return f"{error.filename}: {error.strerror}"
-    return "out of memory" if isinstance(error, MemoryError) else str(error)
+def _as_ours(error: UnweightError | OSError | MemoryError) -> UnweightError:
+    if isinstance(error, MemoryError):
+        return UnweightError("out of memory", code="out_of_memory")
+    return system_error(error) if isinstance(error, OSError) else error
 
 
 class _WarningPrinter(logging.Handler):

@@ -65,6 +65,8 @@ def decompress(
     if lost:
         done = f"{len(report['files'])} of {len(opened.files)} files are restored in {output}"
         raise CheckFailed(
-            f"{bundle}: only {done}" if report["files"] else f"{bundle}: no file is intact", report
+            f"{bundle}: only {done}" if report["files"] else f"{bundle}: no file is intact",
+            report,
+            "damaged",
         )
     return report

@@ -3,17 +3,24 @@
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from unweight.files.names import MANIFEST_NAME
+from unweight.files.names import MANIFEST_NAME, as_local
 
 if TYPE_CHECKING:
     from unweight.checkpoint.hub import Location
 
 
-PATH = click.Path(path_type=Path, readable=False)  # A bad path is bad input, not wrong usage.
+class _LocalPath(click.Path):
+    """A path on this machine. A bad one is bad input, and not wrong usage."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
+        return as_local(value)
+
+
+PATH = _LocalPath()
 
 revision_option = click.option("--revision", help="The branch, tag or commit of a Hub id.")
 force_option = click.option("--force", is_flag=True, help="Replace an earlier output.")

@@ -31,8 +31,12 @@ def _entry(opened: "Store", name: str, error: UnweightError | None = None) -> Re
         "depth": opened.catalog.depth(entry),
         "source_bytes": entry.source_bytes,
         "stored_bytes": opened.stored_bytes(name),
-        "error": error and str(error),
+        **_fault(error),
     }
+
+
+def _fault(error: UnweightError | None) -> Report:
+    return {"error": error and str(error), "code": error and error.code}
 
 
 def _named(progress: "Progress", name: str) -> "Progress":
@@ -66,7 +70,8 @@ def add(folder: Path, models: tuple[str, ...], name: str | None) -> Report:
                 outcome = opened.add(source, called, _named(progress, called))
             except UnweightError as error:
                 done = ", ".join(entry["name"] for entry in entries)
-                raise CheckFailed(f"{error}" + f" (stored: {done})" * bool(done), report) from None
+                message = f"{error}" + f" (stored: {done})" * bool(done)
+                raise CheckFailed(message, report, error.code) from None
             entries.append(
                 _entry(opened, called) | {"outcome": outcome, "not_stored": source.omitted}
             )
@@ -96,14 +101,13 @@ def verify(folder: Path) -> Report:
 
     opened = store.reading(folder)
     with progress_bars() as progress:
-        faults = {name: str(error) for name, error in opened.verify(progress).items()}
-    entries = [{"name": name, "error": faults.get(name)} for name in sorted(opened.entries)]
+        faults = opened.verify(progress)
+    entries = [{"name": name, **_fault(faults.get(name))} for name in sorted(opened.entries)]
     report = {"store": str(folder), "entries": entries}
     if lost := [entry for entry in entries if entry["error"]]:
         show_store.lost(lost)
-        raise CheckFailed(
-            f"{folder}: {len(lost)} of {len(entries)} entries cannot be restored", report
-        )
+        message = f"{folder}: {len(lost)} of {len(entries)} entries cannot be restored"
+        raise CheckFailed(message, report, next(iter(faults.values())).code)
     return report
 
 

@@ -85,12 +85,14 @@ def verify(
             f"{bundle}: is intact, but {reduction:.2f}% smaller is short of {min_reduction:g}%"
             + _left_out(report),
             report,
+            "gate_failed",
         )
     if max_size is not None and report["bundle_bytes"] > max_size:
         raise CheckFailed(
             f"{bundle}: is intact, but {report['bundle_bytes']:,} bytes is over {max_size:,}"
             + _left_out(report),
             report,
+            "gate_failed",
         )
     if logits and source:
         from unweight.integrations.transformers.text.logits import compare_logits
@@ -101,5 +103,6 @@ def verify(
                 f"{bundle}: in exact mode its logits differ from those of {model}, by up to "
                 f"{exact['largest_difference']:g}",
                 report,
+                "differs",
             )
     return report

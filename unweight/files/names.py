@@ -5,6 +5,8 @@ import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
+from unweight.errors import UnweightError
+
 MANIFEST_NAME = "unweight.json"
 CONTAINER_NAME = "unweight-{:05}.safetensors"
 STAGING_SUFFIX = ".unweight-partial"
@@ -17,12 +19,22 @@ _TENSOR_SUFFIXES = (*PICKLE_SUFFIXES, *EXPORT_SUFFIXES)
 # What transformers and diffusers read beside the weights: configs, vocabularies, templates, code.
 _LOADED = re.compile(r".*\.(?:json|txt|jinja|py|codes|spm|tiktoken|model(?:\.v\d+)?)")
 _OWN_NAME = re.compile(r"unweight\.json|unweight-\d{5,}\.safetensors", re.IGNORECASE)
+# `Path` leaves one of a URL's two slashes. A scheme of one letter is a drive of Windows.
+_URL = re.compile(r"([A-Za-z][\w+.:-]+):[/\\]+(?:[^/]*@)?([^?#]*)")
 _TENSOR_ROLES = {
     "mlp": r"(^|[._])(mlp|ffn?|feed_?forward|experts?|moe|fc[12]|linear[12]|DenseReluDense)[._]"
     r"|\.intermediate\.dense\.|\d\.output\.dense\.",
     "attention": r"attn|attention",
     "embedding": r"embed|lm_head|(^|\.)(wte|wpe|shared)\.",
 }
+
+
+def as_local(given: str | os.PathLike[str]) -> Path:
+    """What a user gave as a path on this machine. A URL is refused, and named without secrets."""
+    if url := _URL.match(os.fspath(given)):
+        path = f"{url[1]}://{url[2]}"
+        raise UnweightError("is a URL, and only a local path will do here", path=path)
+    return Path(given)
 
 
 def is_weights(path: str) -> bool:

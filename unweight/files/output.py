@@ -9,7 +9,7 @@ from pathlib import Path
 
 from unweight import system
 from unweight.codec.layout import Bytes
-from unweight.errors import UnweightError
+from unweight.errors import UnweightError, system_error
 from unweight.files.limits import MAX_FOLDER_DEPTH
 from unweight.files.local import OutputFile
 from unweight.files.names import STAGING_SUFFIX
@@ -111,7 +111,7 @@ def _naming(target: Path) -> Iterator[None]:
         yield
     except OSError as error:
         is_ours = not error.filename or STAGING_SUFFIX in str(error.filename)
-        raise UnweightError(f"{target if is_ours else error.filename}: {error.strerror}") from None
+        raise system_error(error, target if is_ours else None) from None
 
 
 @contextmanager

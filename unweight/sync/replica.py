@@ -19,6 +19,7 @@ from unweight.codec.layout import Bytes
 from unweight.codec.workers import ordered_map, shared_pool
 from unweight.errors import CorruptBundle, UnweightError
 from unweight.files.digests import digest_of_chunks
+from unweight.files.names import as_local
 from unweight.sync.steps import Step, route
 from unweight.torch.loading.tensors import StoredTensor
 
@@ -77,7 +78,7 @@ class Replica:
 
         If it fails once it has written over a tensor, the next call starts from a whole step.
         """
-        last = Step(Path(os.path.realpath(path)))
+        last = Step(Path(os.path.realpath(as_local(path))))
         steps = route(last, self._digest)
         versions, held = self.versions, self._digest
         lent = {name: blob for name, blob in self._blobs.items() if blob.is_lent}

@@ -25,6 +25,7 @@ from unweight.codec.workers import ordered_map, shared_pool, thread_count
 from unweight.errors import UnweightError
 from unweight.files.digests import digest_of_chunks
 from unweight.files.local import Folder
+from unweight.files.names import as_local
 from unweight.files.output import staged_folder
 from unweight.sync.steps import WEIGHTS_NAME, safetensors_header
 from unweight.sync.tensors import as_integers, copy_bytes, describe
@@ -93,7 +94,7 @@ class WeightSender:
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._folder = Path(os.path.realpath(folder))
+        self._folder = Path(os.path.realpath(as_local(folder)))
         self._last: _Sent | None = None
 
     def send(self, tensors: Mapping[str, Tensor] | Pairs, whole: bool = False) -> Path:
