@@ -109,6 +109,14 @@ def _sync(target: Path) -> None:
         os.close(descriptor)
 
 
+def timed(step: tools.Step, source: Path, target: Path, seed: Path | None = None) -> float:
+    tools.remove(target)
+    if seed:
+        shutil.copyfile(seed, target)
+    os.sync()  # No tool pays for what came before it.
+    return seconds_of(partial(step, source, target)) + seconds_of(partial(_sync, target))
+
+
 def _race_both_ways(
     ours: Mapping[str, Tool],
     peers: Mapping[str, Tool],
@@ -120,13 +128,6 @@ def _race_both_ways(
     rivals = {**ours, **peers}
     packed = {name: folder / f"packed-{i}" for i, name in enumerate(rivals)}
     restored, checked = folder / "restored", set()
-
-    def timed(step: tools.Step, source: Path, target: Path, seed: Path | None = None) -> float:
-        tools.remove(target)
-        if seed:
-            shutil.copyfile(seed, target)
-        os.sync()  # No tool pays for what came before it.
-        return seconds_of(partial(step, source, target)) + seconds_of(partial(_sync, target))
 
     def write(name: str) -> float:
         return timed(rivals[name].compress, source, packed[name], seeds.get(name))

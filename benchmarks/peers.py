@@ -15,6 +15,7 @@ import click
 from unweight import _native
 from unweight.torch.backends.cpu import processor_name
 
+import peer_adapters
 import peer_codecs
 import peer_models
 from race import THREADS, Row, table
@@ -29,6 +30,7 @@ PARTS: dict[str, Callable[[peer_models.Setup], Iterator[Row | str]]] = {
     "gain": peer_models.gain,
     "files": lambda setup: peer_codecs.speeds(setup.scratch),
     "sizes": lambda setup: peer_codecs.sizes(setup.scratch),
+    "adapters": lambda setup: peer_adapters.table(setup.scratch),
 }
 USUAL_PARTS = "decode", "large", "four", "sixteen", "prefill", "first-token", "files"
 PACKAGES = "torch", "transformers", "lmzip", "openzl", "zipnn"

@@ -12,6 +12,7 @@ import atheris
 import numpy as np
 
 from unweight.bundle import manifest
+from unweight.bundle.chunks import base_ranges
 from unweight.checkpoint import header, tensor_files
 from unweight.codec.chunks import checksum
 from unweight.codec.floats import find_runs
@@ -44,6 +45,10 @@ def check(data):
         for blob in parsed.blobs:
             if any(chunk.base_digest for chunk in blob.chunks):
                 assert parsed.base and sum(t.size for t in blob.base) == blob.source_bytes
+            for term in blob.terms:
+                assert parsed.format > 3 and 0 < term.rank <= 256 and term.end <= blob.source_bytes
+            for needed in filter(None, base_ranges(blob)):
+                assert 0 < needed.size <= sum(t.size for t in needed.tensors) - needed.start
             for tensor in blob.base:
                 assert tensor.base_bytes > 0
                 assert parsed.format > 2 or (tensor.cast, tensor.offset) == (None, None)

@@ -12,12 +12,17 @@ from unweight.checkpoint import hub
 from unweight.checkpoint.folder import open_model
 from unweight.codec import ans, huffman, palette
 from unweight.codec.layout import Layout
+from unweight.codec.low_rank import Matrix
 from unweight.delta.chain import open_base
 
+from adapters import random_term
 from samples import as_bytes, gaussian, model_files, with_outliers, write_folder, zip_bytes
 
 
 def chunks():
+    for rank, rows, columns, dtype in [(1, 1, 1, 0), (3, 9, 50, 1), (9, 301, 210, 2)]:
+        term = random_term(Matrix("F32", rows, columns), rank, -20, 10**dtype)
+        yield bytes([rank - 1, rows // 2, columns - 1, dtype, 5, 0, 250]) + bytes(term.to_bytes())
     for shape in [(1, 1), (5, 70), (17, 130), (50, 64), (33, 520)]:
         source = as_bytes(with_outliers(*shape))
         yield palette.encode_rows(source, shape[1]).tobytes()
@@ -42,7 +47,7 @@ def texts():
         base = open_base(hub.locate(write_folder(Path(folder, "base"), model_files())))
         delta = compress(model, Path(folder, "delta"), Preset("archive"), base=base)
         yield b"{" + delta.manifest.to_bytes()[31:]
-    for path in sorted(Path(__file__).parents[1].glob("golden/format-3/*/unweight.json")):
+    for path in sorted(Path(__file__).parents[1].glob("golden/format-[34]/*/unweight.json")):
         yield b"{" + path.read_bytes()[31:]
     yield zip_bytes([gaussian(4200)])
     weights = model_files()["model.safetensors"]

@@ -38,6 +38,18 @@ def test_a_delta_whose_base_has_moved(llama, llama_scores, tmp_path):
         assert_agree(scores(llm), llama_scores)
 
 
+def test_a_merged_adapter(llama, llama_scores, tmp_path):
+    def subtract_an_update(tensors):
+        for weight in (weight for weight in tensors.values() if weight.dim() == 2):
+            weight -= 0.005 * torch.randn(len(weight), 2) @ torch.randn(2, weight.shape[1])
+
+    base = edited(llama, tmp_path / "base", subtract_an_update)
+    delta = compress(llama, tmp_path / "delta", "--base", base)
+    assert b'"terms"' in (delta / "unweight.json").read_bytes()
+    with engine(delta, **BUNDLE, **PACKED) as llm:
+        assert_agree(scores(llm), llama_scores)
+
+
 def test_a_bundle_on_the_hub(llama, llama_scores, tmp_path, monkeypatch):
     bundle, hub = compress(llama, tmp_path / "bundle"), MockHub()
     hub.repos["org/tiny"] = {file.name: file.read_bytes() for file in bundle.iterdir()}
