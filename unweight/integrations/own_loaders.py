@@ -25,7 +25,7 @@ def run_own_loader(
     thread = threading.get_ident()
 
     def redirected(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        given = args[0] if args else kwargs.get("pretrained_model_name_or_path")
+        given: Any = args[0] if args else kwargs.get("pretrained_model_name_or_path")
         is_ours = isinstance(given, str | os.PathLike) and Path(given).is_relative_to(root)
         if not is_ours or threading.get_ident() != thread:
             return stock.__func__(cls, *args, **kwargs)

@@ -166,7 +166,7 @@ def _assign(
             if current.requires_grad and not values[name].is_floating_point():
                 _put(parameter, nn.Parameter(current.detach(), False))  # Or torch would refuse it.
     results: list[Any] = []  # A class's own `load_state_dict` may return nothing.
-    hook = model.register_load_state_dict_post_hook(lambda _, keys: results.append(keys))  # type: ignore[no-untyped-call]
+    hook = model.register_load_state_dict_post_hook(lambda _, keys: results.append(keys))
     try:
         model.load_state_dict(values, strict=False, assign=True)
     except RuntimeError as error:

@@ -162,7 +162,7 @@ def _add_ranks(module: nn.Module, args: Any, output: Tensor) -> Any:
 
 def _generate_as_first_rank(generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Runs `generate` from the first rank's random state, so that all sample the same tokens."""
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
     dist.broadcast_object_list(states, 0)
     with torch.random.fork_rng(gpus, enabled=dist.get_rank() > 0):

@@ -282,8 +282,9 @@ def read_remaining(model: nn.Module) -> None:
     dense: dict[Tensor, Tensor] = {}
     for module in model.modules():
         for name, tensor in (vars(module) | module._parameters | module._buffers).items():
-            is_lazy = isinstance(tensor, LazyTensor) and not isinstance(tensor, CompressedParameter)
-            if not is_lazy or tensor.packed_store():
+            if not isinstance(tensor, LazyTensor) or isinstance(tensor, CompressedParameter):
+                continue
+            if tensor.packed_store():  # It is a view of a compressed weight.
                 continue
             if tensor not in dense:
                 value, is_parameter = tensor.read(), name in module._parameters

@@ -6,7 +6,7 @@ reach another process, nor a state dict from before it was compressed.
 
 from collections.abc import Iterable, Iterator
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -34,7 +34,7 @@ def unshare(model: nn.Module, but: Iterable[Tensor] = ()) -> None:
                 tensor.data = tensor.detach().clone()
 
 
-def _has_memory(value: Any) -> bool:
+def _has_memory(value: Any) -> TypeGuard[Tensor]:
     is_plain = type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided
     return is_plain and not value.is_meta and not value.is_nested and value.numel() > 0
 
@@ -67,7 +67,7 @@ def watch_sharing(model: nn.Module) -> None:
         for key in [k for k, hook in hooks.items() if getattr(hook, "hook", None) is _before_load]:
             del hooks[key]
         if any(map(packed_of, module.parameters())):
-            module.register_load_state_dict_pre_hook(_before_load)  # type: ignore[no-untyped-call]
+            module.register_load_state_dict_pre_hook(_before_load)
     if _weights(model):
         vars(model)[_SENDING] = _Sending(tables_of(model))
 
