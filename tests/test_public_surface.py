@@ -17,8 +17,10 @@ SIGNATURES = {
     "WeightReceiver.receive": "(self, path)",
     "WeightSender": "(folder)",
     "WeightSender.send": "(self, tensors, whole=False)",
+    "compress": "(model, output=None, *, purpose='distribution', base=None, force=False)",
     "compress_model": "(model, resident='palette', exact=False)",
     "decode": "(blob, out=None, threads=None)",
+    "decompress": "(bundle, output=None, *, base=None, force=False)",
     "decompress_model": "(model)",
     "enable_auto_loading": "()",
     "encode": "(array, threads=None)",
@@ -28,6 +30,7 @@ SIGNATURES = {
     "iter_tensors": "(bundle, **options)",
     "load_model": "(model, bundle, resident='palette', exact=False, plan=None, *, device=None, "
     "strict=True, **options)",
+    "verify": "(bundle, model=None, *, base=None, min_reduction=None, max_size=None)",
 }
 LOADING = "--exact --resident --device --plan --threads --base --revision"
 ANSWER = "--max-new-tokens --system --temperature --top-p --seed"

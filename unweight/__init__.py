@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from unweight.errors import UnweightError
 
 if TYPE_CHECKING:
+    from unweight.archive.functions import compress, decompress, verify
     from unweight.codec.blob import decode, encode
     from unweight.cuda.arrays import DeviceMatrix
     from unweight.integrations.auto_loading import enable_auto_loading
@@ -27,8 +28,10 @@ __all__ = [
     "UnweightError",
     "WeightReceiver",
     "WeightSender",
+    "compress",
     "compress_model",
     "decode",
+    "decompress",
     "decompress_model",
     "enable_auto_loading",
     "encode",
@@ -36,6 +39,7 @@ __all__ = [
     "from_pretrained",
     "iter_tensors",
     "load_model",
+    "verify",
 ]
 
 # Imported on first use, so that the core starts quickly and works without torch.
@@ -44,8 +48,10 @@ _HOMES = {
     "Linear": "torch.layers.linear",
     "WeightReceiver": "sync.receiver",
     "WeightSender": "sync.sender",
+    "compress": "archive.functions",
     "compress_model": "integrations.models",
     "decode": "codec.blob",
+    "decompress": "archive.functions",
     "decompress_model": "integrations.models",
     "enable_auto_loading": "integrations.auto_loading",
     "encode": "codec.blob",
@@ -53,6 +59,7 @@ _HOMES = {
     "from_pretrained": "integrations.models",
     "iter_tensors": "torch.loading.source",
     "load_model": "integrations.models",
+    "verify": "archive.functions",
 }
 
 

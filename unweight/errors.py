@@ -1,6 +1,7 @@
 """The errors that Unweight raises. Each message is one line: the file, the cause, the cure."""
 
 import errno
+from typing import Any
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -43,6 +44,14 @@ class InputChanged(UnweightError):
     """A file or a bundle that another process changed while it was being read."""
 
     code = "changed"
+
+
+class CheckFailed(UnweightError):
+    """A failure that still has a report to give."""
+
+    def __init__(self, message: str, report: dict[str, Any], code: str) -> None:
+        super().__init__(message, code=code)
+        self.report = report
 
 
 def is_disk_full(error: BaseException) -> bool:

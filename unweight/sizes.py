@@ -3,6 +3,8 @@
 import re
 from decimal import Decimal
 
+from rich import filesize
+
 _SIZE = re.compile(r"\s*(\d[\d_]*(?:\.\d+)?|\d{1,3}(?:,\d{3})+)\s*(?:([kmgt])(i?))?b?\s*")
 
 
@@ -13,3 +15,7 @@ def parse_size(text: str) -> int:
     number, prefix, binary = found.groups()
     unit: int = (1024 if binary else 1000) ** " kmgt".index(prefix or " ")
     return int(Decimal(re.sub("[_,]", "", number)) * unit)
+
+
+def size_text(size: float) -> str:
+    return filesize.decimal(round(size), precision=2 if size >= 1e9 else 1)

@@ -52,26 +52,16 @@ def compress(
 
     MODEL is a folder, a file of weights, a Hub id, or a bundle to convert to another kind.
     """
-    from unweight.archive import compress, reports, sources
+    from unweight.archive import commands
     from unweight.bundle import presets
-    from unweight.bundle.model import BundledModel
-    from unweight.checkpoint import hub
 
     preset = presets.read_preset(config) if config else presets.Preset()
-    makes_delta = base is not None and settings["purpose"] in (None, "archive")
-    if makes_delta:
-        settings["purpose"] = "archive"
+    if base is not None:
+        settings["purpose"] = settings["purpose"] or "archive"
     preset = dataclasses.replace(preset, **{k: v for k, v in settings.items() if v is not None})
-    if base is not None and not makes_delta and not sources.is_delta(model, revision):
-        raise click.UsageError(f"--base makes an archive, and not --for {preset.purpose}")
-    location = hub.locate(model, revision)
-    output = output or Path(f"{sources.name_of(location)}.{preset.purpose}")
-    source = sources.open_source(location, output, base, preset.threads)
-    with progress_bars() as progress:
-        against = None
-        if base is not None and makes_delta:
-            against = sources.open_new_base(base, source, output, progress)
-        if isinstance(source, BundledModel):
-            source.bundle.check_base(progress)
-        written = compress.compress(source, output, preset, force, progress, against)
-    return reports.summarize(written)
+    try:
+        return commands.compress(
+            model, output, preset, base=base, revision=revision, force=force, bars=progress_bars
+        )
+    except commands.BaseNeedsArchive as error:
+        raise click.UsageError(str(error)) from None

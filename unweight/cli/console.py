@@ -22,14 +22,6 @@ if TYPE_CHECKING:
 Report = dict[str, Any]
 
 
-class CheckFailed(UnweightError):
-    """A failure that still has a report to give."""
-
-    def __init__(self, message: str, report: Report, code: str) -> None:
-        super().__init__(message, code=code)
-        self.report = report
-
-
 def plain(text: object) -> str:
     """Names come from files, so whatever could break a line or drive a terminal is escaped."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))

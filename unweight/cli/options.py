@@ -1,16 +1,12 @@
 """The options that several commands share."""
 
 import re
-from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from unweight.files.names import MANIFEST_NAME, as_local
-
-if TYPE_CHECKING:
-    from unweight.checkpoint.hub import Location
+from unweight.files.names import as_local
 
 
 class _LocalPath(click.Path):
@@ -43,13 +39,3 @@ def parse_counts(context: click.Context, option: click.Parameter, text: str) -> 
     if not re.fullmatch(r"\s*[1-9]\d*\s*([,x]\s*[1-9]\d*\s*)*", text):
         raise click.BadParameter(f"expected positive integers, as in {option.default}")
     return [int(number) for number in re.split("[,x]", text)]
-
-
-def fetch_bundle(bundle: str, revision: str | None, paths: Collection[str] = ()) -> "Location":
-    """Locate a bundle. From the Hub it gets only what those source files need, or all do."""
-    from unweight.bundle import reader
-    from unweight.checkpoint import hub
-
-    location = hub.locate(bundle, revision, select=lambda names: [MANIFEST_NAME])
-    reader.fetch_files(location, paths)
-    return location

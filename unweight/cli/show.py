@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 import click
-from rich import filesize
 
+from unweight.archive.gates import has_other_files, left_out_of_gates
 from unweight.cli.console import Report, plain
+from unweight.sizes import size_text
 
 _BAR_WIDTH = 40
 _LEAST_SHARE_SHOWN = 1e-4
@@ -29,10 +30,6 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         say("  ".join([first.ljust(widths[0]), *cells]).rstrip())
 
 
-def size_text(size: float) -> str:
-    return filesize.decimal(round(size), precision=2 if size >= 1e9 else 1)
-
-
 def _shrinkage(report: Report) -> str:
     reduction = report["reduction_percent"]
     return (
@@ -51,21 +48,10 @@ def not_stored(report: Report) -> None:
         say(f"Not stored: {path} ({reason})")
 
 
-def _has_other_files(report: Report) -> bool:
-    return bool(report["whole"]["source_bytes"] != report["source_bytes"])
-
-
 def _sizes(report: Report, gates: str = "") -> None:
     say(f"Weights: {_shrinkage(report)}{gates}")
-    if _has_other_files(report):
+    if has_other_files(report):
         say(f"All files: {_shrinkage(report['whole'])}")
-
-
-def left_out_of_gates(report: Report) -> str | None:
-    if not _has_other_files(report):
-        return None
-    others = size_text(report["whole"]["bundle_bytes"] - report["bundle_bytes"])
-    return f"the gate counts only safetensors files, and leaves out {others} of others"
 
 
 def _base(report: Report) -> None:
@@ -89,7 +75,7 @@ def _base(report: Report) -> None:
 
 def compressed(report: Report) -> None:
     say(f"Wrote {report['bundle']}: {_shrinkage(report['whole'])}")
-    if _has_other_files(report):
+    if has_other_files(report):
         say(f"Weights: {_shrinkage(report)}")
     say(f"Decoded it again: {_files(report)}, identical to the source")
     _base(report)
@@ -212,7 +198,7 @@ def _model(report: Report) -> None:
     say()
     for purpose, sizes in report["expected"].items():
         say(f"Expected --for {purpose + ':':<13} {_shrinkage(sizes)}")
-        if _has_other_files(sizes):
+        if has_other_files(sizes):
             say(f"{'All files:':>28} {_shrinkage(sizes['whole'])}")
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import click
 
 from unweight.cli.console import Report, plain
-from unweight.cli.show import not_stored, say, size_text, table
+from unweight.cli.show import not_stored, say, table
+from unweight.sizes import size_text
 
 
 def _sizes(entry: Report) -> list[str]:

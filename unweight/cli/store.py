@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 import click
 
 from unweight.cli import show_store
-from unweight.cli.console import CheckFailed, Report, progress_bars, reporting
+from unweight.cli.console import Report, progress_bars, reporting
 from unweight.cli.options import PATH
-from unweight.errors import UnweightError
+from unweight.errors import CheckFailed, UnweightError
 
 if TYPE_CHECKING:
     from unweight.archive.store import Store
