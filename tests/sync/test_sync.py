@@ -342,8 +342,9 @@ def test_a_write_to_a_returned_tensor_needs_the_steps_since_a_whole_one(sender):
     tensors, receiver = weights(), WeightReceiver()
     receiver.receive(first := sender.send(tensors))["embed"][-1] += 1
     receiver.receive(sender.send(train(tensors)))["embed"][-1] += 1
+    third = sender.send(train(tensors, seed=1))
     shutil.rmtree(first)
-    assert "has been written to" in refusal(receiver.receive, sender.send(train(tensors, seed=1)))
+    assert "has been written to" in refusal(receiver.receive, third)
     assert bits(tensors | receiver.receive(sender.send(tensors, whole=True))) == bits(tensors)
 
 

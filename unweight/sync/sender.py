@@ -18,16 +18,18 @@ from unweight.bundle.manifest import BaseRecord, BaseTensor, Manifest, StoredFil
 from unweight.bundle.presets import PURPOSES
 from unweight.bundle.writer import BundleWriter, Encoded
 from unweight.checkpoint.header import Tensor as TensorEntry
+from unweight.checkpoint.header import parse_header
 from unweight.codec import ans
 from unweight.codec.chunks import Chunk, checksum, digest, encode_chunk
 from unweight.codec.layout import Bytes, Layout
 from unweight.codec.workers import ordered_map, shared_pool, thread_count
 from unweight.errors import UnweightError
 from unweight.files.digests import digest_of_chunks
+from unweight.files.limits import MAX_HEADER_BYTES
 from unweight.files.local import Folder
 from unweight.files.names import as_local
 from unweight.files.output import staged_folder
-from unweight.sync.steps import WEIGHTS_NAME, safetensors_header
+from unweight.sync.steps import WEIGHTS_NAME, Step, safetensors_header
 from unweight.sync.tensors import as_integers, copy_bytes, describe
 
 Pairs = Iterable[tuple[str, Tensor]]
@@ -67,6 +69,15 @@ class _Sent(NamedTuple):
     path: Path
     digest: str
     copies: dict[str, _Copy]
+    chain: list[str]  # The names of the steps from the last whole one to this.
+
+    def can_be_followed(self) -> bool:
+        """Whether a new receiver could still reach it, and so a delta against it."""
+        try:
+            is_there = set(Folder(self.path.parent).names()).issuperset(self.chain)
+            return is_there and Step(self.path).digest == self.digest
+        except (OSError, UnweightError):
+            return False
 
 
 class _Job(NamedTuple):
@@ -100,12 +111,13 @@ class WeightSender:
     def send(self, tensors: Mapping[str, Tensor] | Pairs, whole: bool = False) -> Path:
         """Write the next step, and return its bundle's path.
 
-        It is a delta against the last, unless it is the first, the last failed, or `whole` is set.
+        It is a delta against the last, unless it is the first, the last failed, a step that it
+        would need is gone, or `whole` is set.
         Each tensor has been copied by the time that the next is asked for.
         """
         last, self._last = self._last, None
         path = self._next_path(last)
-        if whole:
+        if whole or (last and not last.can_be_followed()):
             last = None
         pairs = tensors.items() if isinstance(tensors, Mapping) else tensors
         try:
@@ -117,7 +129,7 @@ class WeightSender:
         return path
 
     def _next_path(self, last: _Sent | None) -> Path:
-        """The folder is listed only at a start, so that a step's cost does not grow with it."""
+        """The first free path after the last step's, or at a start after any in the folder."""
         names = [last.path.name] if last else (path.name for path in self._folder.glob("step-*"))
         found = filter(None, map(_STEP_PATTERN.fullmatch, names))
         number = max((int(match[1]) for match in found), default=0)
@@ -148,7 +160,16 @@ class _StepWriter:
         if (last := self._last) and any(blob.base for blob in writer.blobs):
             record = BaseRecord(f"../{last.path.name}", None, {WEIGHTS_NAME: last.digest})
         writer.commit(Manifest(_PURPOSE, [file], writer.blobs, record))
-        return _Sent(self._path, str(file.xxh3), self._copies)
+        try:
+            Step(folder)
+        except UnweightError as error:
+            raise self._unreadable(f"its manifest {error.cause}") from None
+        chain = [*last.chain, self._path.name] if last and record else [self._path.name]
+        return _Sent(self._path, str(file.xxh3), self._copies, chain)
+
+    def _unreadable(self, cause: str) -> UnweightError:
+        """The error for a step that is beyond a reader's limits."""
+        return UnweightError(f"no receiver could read this step: {cause}", path=self._path.parent)
 
     def _jobs(self, pairs: Pairs) -> Iterator[_Job]:
         home, bases, new_bytes = str(self._path.parent), self._last.copies if self._last else {}, 0
@@ -178,12 +199,18 @@ class _StepWriter:
         # The widest types come first, so that each tensor is aligned in the file.
         copies = sorted(self._copies.values(), key=lambda copy: (-copy.width, copy.entry.name))
         header = safetensors_header((copy.entry, copy.size) for copy in copies)
+        size = header.size + sum(copy.size for copy in copies)
+        if header.size > 8 + MAX_HEADER_BYTES:
+            raise self._unreadable(f"its header is over {MAX_HEADER_BYTES:,} bytes, the limit")
+        try:
+            parse_header(header.tobytes(), size)
+        except ValueError as error:
+            raise self._unreadable(str(error)) from None
         parts = [_encode(header[span], Layout(), None) for span in Layout().cut(header.size)]
         blobs = [writer.add_blob(parts, header.size, ())]
         blobs += [copy.blob for copy in copies if copy.blob is not None]
         digests = [str(part.identity) for part in parts]
         digests += [chunk.digest for copy in copies for chunk in copy.chunks]
-        size = header.size + sum(copy.size for copy in copies)
         return StoredFile(
             WEIGHTS_NAME, "weights", size, None, tuple(blobs), digest_of_chunks(digests)
         )

@@ -1,5 +1,6 @@
 """Describes a trainer's tensors as safetensors does, and copies ranges of their bytes."""
 
+import re
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from unweight.torch.loading.tensors import DTYPES
 from unweight.torch.weight.lazy import LazyTensor, is_foreign
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_SURROGATE = re.compile("[\ud800-\udfff]")  # UTF-8 has none, and JSON would join a pair.
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -25,7 +27,7 @@ def describe(name: Any, tensor: Any, home: str) -> TensorEntry:
 
 
 def _fault(name: Any, tensor: Any) -> str | None:
-    if not isinstance(name, str) or name == "__metadata__":
+    if not isinstance(name, str) or name == "__metadata__" or _SURROGATE.search(name):
         return "safetensors allows no such name"
     if not isinstance(tensor, Tensor):
         return f"it is a {type(tensor).__name__} and not a tensor"
