@@ -239,7 +239,7 @@ def test_threads(cli, tiny, monkeypatch):
 
 def test_a_chat_keeps_its_history_and_its_cache(tiny, calls):
     lines = b"one\n\nforbidden\n\xff\ntwo\r\n/clear\nthree"
-    result = run("chat", tiny, "--system", "S", "--max-new-tokens", 4, stdin=lines)
+    result = run("chat", tiny, "--system", "S", "--max-new-tokens", 4, stdin=lines, status=1)
     prompts, (first, second, third) = zip(*calls, strict=True)
     assert prompts[1:] == (
         f"system: S<end>user: one<end>assistant: {first.text}<end>user: two<end>assistant: <think>",
@@ -248,10 +248,12 @@ def test_a_chat_keeps_its_history_and_its_cache(tiny, calls):
     assert second.cached_tokens == first.prompt_tokens - len("<think>")
     assert result.stdout.split() == [first.text, second.text, third.text]
     assert result.stderr.count("Not sent") == 2
+    assert "stdin: 2 of its messages got no answer" in result.stderr
 
 
 def test_a_full_context_is_explained(tiny, calls):
-    notes = run("chat", tiny, stdin=b"x" * 200 + b"\none\ntwo\n/clear\nthree\n").stderr.splitlines()
+    lines = b"x" * 200 + b"\none\ntwo\n/clear\nthree\n"
+    notes = run("chat", tiny, stdin=lines, status=1).stderr.splitlines()
     assert notes[0].endswith("Send a shorter message.")
     assert notes[1] == "The context of 160 tokens is full. Type /clear to start a new conversation."
     assert notes[2].startswith("Not sent, as the context is full") and "/clear" in notes[2]

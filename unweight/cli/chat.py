@@ -6,6 +6,7 @@ import click
 
 from unweight.cli.console import one_line_errors
 from unweight.cli.text_model import answer_options, loading_options, locate_model, running
+from unweight.errors import UnweightError
 
 
 @click.command()
@@ -31,4 +32,9 @@ def chat(
 
         sampling = Sampling(*(options.pop(name) for name in ("temperature", "top_p", "seed")))
         with running(location, needs_chat=True, keeps_cache=True, **options) as model:
-            Chat(model, system, max_new_tokens, sampling).run()
+            conversation = Chat(model, system, max_new_tokens, sampling)
+            conversation.run()
+        if conversation.unsent:
+            raise UnweightError(
+                f"{conversation.unsent} of its messages got no answer", path="stdin"
+            )

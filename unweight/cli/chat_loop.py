@@ -34,6 +34,7 @@ class Chat:
         self._opening = system_messages(system)
         self._history = self._opening
         self._is_terminal = sys.stdin.isatty()
+        self.unsent = 0  # The messages from a pipe that never reached the model.
         # Raises now if no message could follow the system's.
         model.encode_prompt("Hello", system)
 
@@ -77,6 +78,10 @@ class Chat:
                 raise
         return ""
 
+    def _refuse(self, note: str) -> None:
+        self.unsent += not self._is_terminal
+        _note(note)
+
     def _answer(self, line: str) -> None:
         messages = [*self._history, {"role": "user", "content": line}]
         interrupts: list[object] = []
@@ -86,9 +91,9 @@ class Chat:
                 prompt = self._model.encode_chat(messages)
             except ContextFull as error:
                 cure = _START_AGAIN if self._history != self._opening else "Send a shorter message."
-                return _note(f"Not sent, as the context is full: {error}. {cure}")
+                return self._refuse(f"Not sent, as the context is full: {error}. {cure}")
             except BadPrompt as error:
-                return _note(f"Not sent: {error}.")
+                return self._refuse(f"Not sent: {error}.")
             done = self._model.generate(
                 prompt,
                 self._max_new_tokens,
