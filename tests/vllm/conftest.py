@@ -57,6 +57,21 @@ def llama_scores(llama):
 
 
 @pytest.fixture(scope="session")
+def mistral(tmp_path_factory):
+    """For tests that change vLLM's code for a model. vLLM 0.36 runs Llama with transformers'."""
+    from engines import tiny_model
+
+    return tiny_model(tmp_path_factory.mktemp("mistral"), "mistral", sliding_window=None)
+
+
+@pytest.fixture(scope="session")
+def mistral_scores(mistral):
+    from engines import stock_scores
+
+    return stock_scores(mistral)
+
+
+@pytest.fixture(scope="session")
 def moe(tmp_path_factory):
     """Tiny experts. vLLM gives this family's embedding no quantization, and ties the head to it."""
     from engines import tiny_model

@@ -47,7 +47,7 @@ def tiny_model(folder, family, seed=0, **settings):
     for name, parameter in model.named_parameters():
         # Large enough that every weight and bias shows in the output.
         torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.06)
-    model.save_pretrained(folder)
+    model.bfloat16().save_pretrained(folder)
     return folder
 
 

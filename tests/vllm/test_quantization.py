@@ -1,3 +1,4 @@
+import re
 import weakref
 
 import pytest
@@ -65,7 +66,7 @@ def test_shared_experts(tmp_path):
     expected = stock_scores(folder)
     with engine(folder, **PACKED) as llm:
         assert_agree(scores(llm), expected)
-        assert any("shared_expert.down_proj" in name for name in packed_names(llm))
+        assert any(re.search("shared_expert.*down_proj", name) for name in packed_names(llm))
 
 
 def test_experts_that_no_grouped_kernel_takes_go_to_vllms(moe, moe_scores, monkeypatch):
@@ -98,7 +99,7 @@ def test_a_model_that_transformers_implements(tmp_path):
         assert any("down_proj" in name for name in packed_names(llm))
 
 
-def test_a_linear_with_its_own_forward_stays_dense(llama, llama_scores, monkeypatch):
+def test_a_linear_with_its_own_forward_stays_dense(mistral, mistral_scores, monkeypatch):
     """As DeepSeek's has, which hands the weight to an operator of vLLM's."""
 
     class OwnKernel(MergedColumnParallelLinear):
@@ -106,23 +107,23 @@ def test_a_linear_with_its_own_forward_stays_dense(llama, llama_scores, monkeypa
             return x @ self.weight.T, None
 
     monkeypatch.setattr(llama_source, "MergedColumnParallelLinear", OwnKernel)
-    with engine(llama, **PACKED) as llm:
+    with engine(mistral, **PACKED) as llm:
         assert {name.split(".")[-2] for name in packed_names(llm)} == {
             *("embed_tokens", "qkv_proj", "o_proj", "down_proj", "lm_head")
         }
-        assert_agree(scores(llm), llama_scores)
+        assert_agree(scores(llm), mistral_scores)
 
 
-def test_a_weight_that_each_step_reads_is_decoded_once(llama, llama_scores, monkeypatch):
+def test_a_weight_that_each_step_reads_is_decoded_once(mistral, mistral_scores, monkeypatch):
     def forward(mlp, x):
         return mlp.act_fn(mlp.gate_up_proj(x)[0]) @ mlp.down_proj.weight.T
 
     decoded, decode = [], ops.decode
     monkeypatch.setattr(llama_source.LlamaMLP, "forward", forward)
     monkeypatch.setattr(ops, "decode", lambda packed: decoded.append(packed) or decode(packed))
-    with engine(llama, **PACKED) as llm:
+    with engine(mistral, **PACKED) as llm:
         for _ in range(2):
-            assert_agree(scores(llm), llama_scores)
+            assert_agree(scores(llm), mistral_scores)
         assert len(decoded) == 2 and len(packed_names(llm)) == 8
 
 
@@ -143,8 +144,11 @@ def test_a_reload_is_refused_and_leaves_the_model_as_it_was(llama):
         before, names = scores(llm), packed_names(llm)
         with pytest.raises(UnweightError, match="cannot replace the weights of a running model"):
             llm.collective_rpc("reload_weights")
-        update = [("lm_head.weight", torch.zeros(512, 128, dtype=torch.bfloat16))]
+        shapes = {"model.norm.weight": (128,), "lm_head.weight": (512, 128)}
+        update = [(name, torch.zeros(size, dtype=torch.bfloat16)) for name, size in shapes.items()]
         arguments = {"weights_iterator": update, "is_checkpoint_format": False}
         with pytest.raises(UnweightError, match="cannot replace the weights of a running model"):
             llm.collective_rpc("reload_weights", kwargs=arguments)
+        with pytest.raises(UnweightError, match="cannot replace the weights of a running model"):
+            model_of(llm).load_weights(update)
         assert torch.equal(scores(llm), before) and packed_names(llm) == names

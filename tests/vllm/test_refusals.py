@@ -6,10 +6,11 @@ import torch
 from vllm import EngineArgs
 from vllm.config import CUDAGraphMode
 from vllm.model_executor.model_loader import BaseModelLoader
+from vllm.model_executor.models.mistral import MistralForCausalLM
 from vllm_cpu_stand_ins import cpu_fused_moe
 
 from unweight import UnweightError
-from unweight.integrations.vllm import config, methods, refusals
+from unweight.integrations.vllm import config, methods, probe, refusals, update
 
 from engines import BUNDLE, PACKED, TRANSFER, compress, edited, engine, tiny_model
 
@@ -150,6 +151,32 @@ def test_a_model_with_nothing_to_pack(llama, monkeypatch):
 def test_updates_to_frozen_weights(llama):
     frozen = {"custom_ops": ["none"], "inductor_compile_config": {"max_autotune": True}}
     assert "the compiler has frozen" in refusal(llama, compilation_config=frozen, **TRANSFER)
+
+
+def test_updates_to_a_model_that_reworks_its_weights(mistral, monkeypatch):
+    monkeypatch.setattr(MistralForCausalLM, "process_weights_after_loading", lambda _: 0, False)
+    assert "MistralForCausalLM, which reworks its weights" in refusal(mistral, **TRANSFER)
+
+
+def test_updates_to_a_layer_that_reshapes_its_weight(mistral, monkeypatch):
+    def load_weights(model, weights, stock=MistralForCausalLM.load_weights):
+        loaded = stock(model, weights)
+        model.model.norm.weight.data = model.model.norm.weight.data[None]
+        return loaded
+
+    monkeypatch.setattr(MistralForCausalLM, "load_weights", load_weights)
+    assert "RMSNorm, which reworks its weight at start" in refusal(mistral, **TRANSFER)
+
+
+def test_updates_in_a_vllm_whose_hooks_have_changed(llama, monkeypatch):
+    monkeypatch.setattr(update, "_finalize", lambda model, device: None)
+    assert "cannot update a model in this vLLM (TypeError" in refusal(llama, **TRANSFER)
+
+
+def test_experts_of_an_unknown_class_that_cannot_be_compared(moe, monkeypatch):
+    monkeypatch.setattr(probe, "UnquantizedFusedMoEMethod", None)
+    monkeypatch.setattr(probe, "RoutedExperts", object)
+    assert "unknown class and cannot be compared" in refusal(moe, **PACKED)
 
 
 @pytest.mark.parametrize("mode", CUDAGraphMode)

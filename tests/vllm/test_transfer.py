@@ -5,16 +5,20 @@ import json
 import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import httpx
 import pytest
 import torch
 import vllm
-from vllm.model_executor.models.llama import LlamaModel
+from vllm.model_executor.models.mistral import MistralModel
+from vllm.v1.worker.gpu_worker import Worker
 from vllm_cpu_stand_ins import cpu_fused_moe
 
 from unweight import UnweightError
 from unweight.checkpoint import hub
+from unweight.integrations.vllm import payloads, worker
+from unweight.integrations.vllm import update as writing
 from unweight.torch.weight.parameter import packed_of
 
 from engines import (
@@ -68,6 +72,131 @@ def test_several_updates(request, tmp_path, family, part, repacked, options):
         found = scores(llm)
     assert torch.equal(found, trainer.fresh_scores(**options))
     assert (found - first).abs().mean() > 0.05
+
+
+def addresses(llm):
+    packed = filter(None, map(packed_of, model_of(llm).parameters()))
+    return [payload.data_ptr() for weight in packed for payload in weight.payloads]
+
+
+def discard(model):
+    """What sleep at level 2 does to a GPU's weights."""
+    for weight in model.parameters():
+        for memory in packed.payloads if (packed := packed_of(weight)) else [weight.data]:
+            memory.view(torch.uint8).random_()
+
+
+@KINDS
+@pytest.mark.parametrize("family", ["llama", "moe"])
+def test_an_update_restores_weights_that_were_wiped(request, tmp_path, family, options):
+    trainer = Trainer(request.getfixturevalue(family), tmp_path)
+    with engine(trainer.model, **TRANSFER, **options) as llm:
+        places = addresses(llm)
+        update(llm, path := trainer.step())
+        expected = scores(llm), llm.collective_rpc("compute_weight_checksums")
+        for wipe in (lambda: llm.collective_rpc("reset_weights"), lambda: llm.apply_model(discard)):
+            wipe()
+            assert llm.collective_rpc("compute_weight_checksums") != expected[1]
+            update(llm, path)
+            assert llm.collective_rpc("compute_weight_checksums") == expected[1]
+            assert torch.equal(scores(llm), expected[0])
+        assert addresses(llm) == places  # So there is no second copy, outside vLLM's pool.
+
+
+def tensors_of(llm):
+    """All that the layers hold, with what they derive from their weights."""
+    return {
+        f"{path}.{name}": value.clone()
+        for path, layer in model_of(llm).named_modules()
+        for name, value in (vars(layer) | layer._parameters | layer._buffers).items()
+        if isinstance(value, torch.Tensor) and name != "kv_cache"
+    }
+
+
+@KINDS
+def test_what_attention_derives_from_weights_follows_them(tmp_path, options):
+    """The stand-ins cannot run latent attention, so its tensors are compared."""
+    sizes = {"num_key_value_heads": 4, "q_lora_rank": 64, "moe_intermediate_size": 64}
+    routing = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+    trainer = Trainer(tiny_model(tmp_path / "model", "deepseek_v2", **sizes, **routing), tmp_path)
+    path, options = trainer.step(), options | {"kernel_config": {"enable_jit_warmup": False}}
+    with engine(trainer.saved(), **options) as llm:
+        expected = tensors_of(llm)
+    with engine(trainer.model, **TRANSFER, **options) as llm:
+        llm.collective_rpc("reset_weights")
+        update(llm, path)
+        found = tensors_of(llm)
+    assert any("W_UK" in name for name in expected)
+    assert not [name for name in expected if not torch.equal(found[name], expected[name])]
+
+
+def test_a_layer_that_outgrows_its_room_moves_within_the_pool(llama, tmp_path, monkeypatch):
+    trainer, allocator = Trainer(llama, tmp_path), mock.MagicMock()
+    monkeypatch.setattr(payloads, "get_mem_allocator_instance", lambda: allocator)
+    trainer.tensors[f"{LAYER}mlp.down_proj.weight"] *= 2.0 ** -torch.randint(40, (128, 256))
+    with engine(llama, **TRANSFER, **PACKED) as llm:
+        before = addresses(llm)
+        llm.model_config.enable_cumem_allocator = True  # A CPU engine would not start with it.
+        update(llm, trainer.send_with({}))
+        assert len(set(addresses(llm)) - set(before)) == 1
+        allocator.use_memory_pool.assert_called_once_with("weights")
+        found = scores(llm)
+    assert torch.equal(found, trainer.fresh_scores(**PACKED))
+
+
+@pytest.mark.parametrize(
+    "options, level",
+    [
+        (PACKED, 1),
+        (PACKED | TRANSFER, 2),
+        (PACKED | TRANSFER | {"sleep_preserve_parameter_names": ["*.embed_tokens.*"]}, 1),
+        ({}, 2),
+    ],
+)
+def test_sleep_discards_only_weights_that_can_come_back(llama, options, level):
+    """A CPU's worker does not sleep, so the GPU's method is called on it."""
+    sleep = mock.Mock()
+    stock = {"sleep": sleep, "reload_weights": None, "_discardable_parameters": None}
+    with engine(llama, **options) as llm, mock.patch.multiple(Worker, create=True, **stock):
+        worker.guard_packed_weights.__wrapped__()
+        llm.collective_rpc(lambda one: Worker.sleep(one, level=2))
+    assert sleep.call_args.args[1:] == (level,)
+
+
+@pytest.mark.skipif(
+    not hasattr(Worker, "_discardable_parameters"), reason="vLLM 0.32 discards all weights' memory"
+)
+def test_sleep_keeps_no_copy_of_what_an_update_restores(llama):
+    with engine(llama, **TRANSFER, **PACKED) as llm:
+        (discarded,) = llm.collective_rpc(lambda one: one._discardable_parameters(one.get_model()))
+        assert addresses(llm) and discarded.issuperset(addresses(llm))
+
+
+@KINDS
+def test_the_host_holds_one_copy(llama, tmp_path, options):
+    def places(one):
+        replica = one.weight_transfer_engine._replica
+        return {name: replica.view(name).data_ptr() for name in replica.versions}
+
+    trainer = Trainer(llama, tmp_path)
+    with engine(llama, **TRANSFER, **options) as llm:
+        update(llm, trainer.step())
+        before = llm.collective_rpc(places)
+        update(llm, trainer.step())
+        assert llm.collective_rpc(places) == before
+
+
+def test_a_failure_after_writing_began_says_so(llama, tmp_path):
+    trainer = Trainer(llama, tmp_path)
+    with engine(llama, **TRANSFER, **PACKED) as llm:
+        update(llm, first := trainer.step())
+        before = scores(llm)
+        failing = mock.patch.object(writing, "_derive", side_effect=UnweightError("no memory"))
+        with failing, pytest.raises(RuntimeError, match=r"began \(no memory\).* mix") as caught:
+            update(llm, trainer.step())
+        assert not isinstance(caught.value, UnweightError)
+        update(llm, first)
+        assert torch.equal(scores(llm), before)
 
 
 @KINDS
@@ -138,9 +267,9 @@ def test_dense_experts_are_put_in_their_kernels_form_again(moe, tmp_path, monkey
         assert torch.equal(scores(llm), expected)
 
 
-def test_a_model_that_loads_in_its_own_way(llama, tmp_path, monkeypatch):
+def test_a_model_that_loads_in_its_own_way(mistral, tmp_path, monkeypatch):
     """A plain copy is replayed. What cannot be is refused."""
-    trainer, stock = Trainer(llama, tmp_path), LlamaModel.load_weights
+    trainer, stock = Trainer(mistral, tmp_path), MistralModel.load_weights
 
     def loading(write):
         def load_weights(model, weights):
@@ -153,17 +282,17 @@ def test_a_model_that_loads_in_its_own_way(llama, tmp_path, monkeypatch):
     def derive(model, values):
         model.scale = 2 * model.norm.weight.data.copy_(values)
 
-    with engine(llama, enable_lora=True, **TRANSFER, **PACKED) as llm:
+    with engine(mistral, enable_lora=True, **TRANSFER, **PACKED) as llm:
         for write, cause in {
             derive: "makes tensors of its own",
             lambda model, values: model.norm.weight.data.add_(values): "cannot be replayed",
         }.items():
-            monkeypatch.setattr(LlamaModel, "load_weights", loading(write))
+            monkeypatch.setattr(MistralModel, "load_weights", loading(write))
             with pytest.raises(UnweightError, match=cause):
                 update(llm, trainer.step())
         assert not hasattr(model_of(llm).model, "scale")
         copy = loading(lambda model, values: model.norm.weight.data.copy_(values))
-        monkeypatch.setattr(LlamaModel, "load_weights", copy)
+        monkeypatch.setattr(MistralModel, "load_weights", copy)
         update(llm, trainer.step())
         found = next_token_scores(llm)
     monkeypatch.undo()

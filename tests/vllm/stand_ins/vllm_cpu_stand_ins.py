@@ -5,6 +5,7 @@ and SwiGLU experts on a CPU, slowly, and they refuse anything else. All other co
 """
 
 import contextlib
+import importlib.util
 import os
 import threading
 import time
@@ -75,9 +76,16 @@ def end_with_the_tests():
 
 
 def register():
-    from vllm import _custom_ops as wrappers
-    from vllm.utils import cpu_triton_utils
+    if importlib.util.find_spec("vllm.utils.cpu_triton_utils"):  # vLLM 0.32
+        from vllm import _custom_ops as wrappers
+        from vllm.utils import cpu_triton_utils
 
+        cpu_triton_utils._compute_slot_mapping_kernel_impl = slot_mapping
+    else:
+        import vllm_runner_stand_ins
+        from vllm import _cpu_ops as wrappers
+
+        vllm_runner_stand_ins.register()
     end_with_the_tests()
     os.register_at_fork(after_in_child=end_with_the_tests)
     native = torch.ops._C
@@ -89,4 +97,3 @@ def register():
     native.cpu_fused_moe = cpu_fused_moe
     wrappers.cpu_attn_get_scheduler_metadata = lambda **settings: None
     wrappers.cpu_attention_with_kv_cache = cpu_attention_with_kv_cache
-    cpu_triton_utils._compute_slot_mapping_kernel_impl = slot_mapping

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.logger import init_logger
-from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
 from vllm.platforms import current_platform
 
 from unweight.errors import UnweightError
@@ -44,7 +44,13 @@ def check_experts(layer: Any, path: str, device: torch.device) -> None:
         theirs.quant_method = UnquantizedFusedMoEMethod(theirs.moe_config)
         theirs.quant_method.process_weights_after_loading(theirs)
         expected = theirs.forward_modular(x.clone(), weights, chosen).float()
-    except Exception as error:  # That says nothing against our kernel, whose settings are known.
+    except Exception as error:
+        # What vLLM's own class computes is known from its settings, which have been checked.
+        if type(layer) is not RoutedExperts:
+            raise UnweightError(
+                f"--quantization unweight cannot serve {path}, whose experts are of an unknown "
+                f"class and cannot be compared with vLLM's ({error!r}); serve this model without it"
+            ) from error
         logger.warning_once(f"Unweight cannot compare its experts with vLLM's own: {error!r}")
         return
     if not (found - expected).norm() <= _MAX_ERROR * expected.norm():

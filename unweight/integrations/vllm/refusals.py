@@ -63,7 +63,7 @@ def _refusal(feature: str, cure: str = "leave one of them out") -> UnweightError
 
 def unknown_vllm(how: str) -> UnweightError:
     """The error for a vLLM that goes round our hooks, so that nothing would be packed."""
-    return _refusal(f"a vLLM that {how}", "use vLLM 0.32, or upgrade unweight")
+    return _refusal(f"a vLLM that {how}", "use vLLM 0.36, or upgrade unweight")
 
 
 def _flag(setting: str) -> str:
@@ -103,7 +103,7 @@ def check_config(config: Any) -> None:
 def _check_weight_transfer(config: Any) -> None:
     if (backend := config.weight_transfer_config.backend) != "unweight":
         raise _refusal(f"the weight-transfer backend {backend}", "use the backend unweight")
-    # A layer that is packed again has another length, and so another address.
+    # A layer that is packed again may outgrow its room, and so move.
     compilation = config.compilation_config
     has_graphs = (
         compilation.cudagraph_mode != CUDAGraphMode.NONE or compilation.cudagraph_mm_encoder

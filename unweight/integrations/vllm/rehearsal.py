@@ -63,7 +63,7 @@ class Slot(Account):
 
 def rehearse(model: nn.Module, weights: Weights, source: str) -> list[Slot]:
     """The slots that `weights` fill. Raises, with the model as it was, unless they fit it."""
-    slots = [slot for layer in model.modules() for slot in _slots(layer)]
+    slots = list(slots_of(model))
     holders: defaultdict[int, list[Slot]] = defaultdict(list)
     for slot in slots:
         if slot.live is not None:
@@ -88,13 +88,14 @@ def rehearse(model: nn.Module, weights: Weights, source: str) -> list[Slot]:
     return [slot for slot in slots if slot.calls]
 
 
-def _slots(layer: nn.Module) -> Iterator[Slot]:
-    """vLLM notes the form of each tensor as it builds a model, but for a few that keep theirs."""
-    parameters, buffers = get_layerwise_info(layer).restore_metadata
-    kept = layer._parameters | layer._buffers
-    forms = {name: kept[name] for name in SKIP_TENSORS if kept.get(name) is not None}
-    for name, form in (forms | parameters | buffers).items():
-        yield Slot(layer, name, restore_layer_refs(to_meta_tensor(form), layer))
+def slots_of(model: nn.Module) -> Iterator[Slot]:
+    """A slot for each tensor. vLLM notes their forms as it builds a model, but for a few."""
+    for layer in model.modules():
+        parameters, buffers = get_layerwise_info(layer).restore_metadata
+        kept = layer._parameters | layer._buffers
+        forms = {name: kept[name] for name in SKIP_TENSORS if kept.get(name) is not None}
+        for name, form in (forms | parameters | buffers).items():
+            yield Slot(layer, name, restore_layer_refs(to_meta_tensor(form), layer))
 
 
 @contextmanager

@@ -2,13 +2,14 @@
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from vllm.config import set_current_vllm_config
 from vllm.distributed import get_pcp_group, get_pp_group, get_tp_group
 from vllm.distributed.weight_transfer.base import (
     WeightTransferEngine,
@@ -30,6 +31,17 @@ class StepInfo(WeightTransferUpdateInfo):
     path: str
 
 
+class PartialUpdate(RuntimeError):
+    """An update that failed after writing began. It is no refusal, and so no `UnweightError`."""
+
+    @classmethod
+    def of(cls, path: str, cause: str) -> "PartialUpdate":
+        return cls(
+            f"{path}: failed after writing began ({cause}); the engine holds a mix of old and new "
+            "weights, so its answers are wrong until an update succeeds"
+        )
+
+
 class StepTransfer(WeightTransferEngine):
     """Keeps a copy of the weights on the host. It checks all of an update, then applies it."""
 
@@ -41,8 +53,9 @@ class StepTransfer(WeightTransferEngine):
         super().__init__(*args)
         if (quantization := self.model_config.quantization) not in _KNOWN_QUANTIZATIONS:
             raise _cannot_update(f"--quantization {quantization}")
-        if hasattr(self.model, "process_weights_after_loading"):
-            raise _cannot_update(f"{type(self.model).__name__}, which reworks its weights at start")
+        with set_current_vllm_config(self.vllm_config), torch.no_grad():
+            if obstacle := update.obstacle(self.model, self.model_config.dtype):
+                raise _cannot_update(obstacle)
         # Freezing makes constants of the weights, and on a CPU vLLM freezes in order to autotune.
         inductor = self.vllm_config.compilation_config.inductor_compile_config
         if inductor.get("freezing") or (self.device.type == "cpu" and inductor.get("max_autotune")):
@@ -63,14 +76,19 @@ class StepTransfer(WeightTransferEngine):
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
         """As vLLM's, which would also wait for an accelerator that a CPU engine lacks."""
-        if update_info.keys() != {"path"} or not isinstance(update_info["path"], str | os.PathLike):
-            raise UnweightError('update_info: must be {"path": PATH}, for a step of a WeightSender')
-        self.receive_weights(StepInfo(**update_info))
+        with _on_every_rank(UnweightError):  # Each rank may have been given its own.
+            is_valid = isinstance(update_info, dict) and update_info.keys() == {"path"}
+            if not (is_valid and isinstance(update_info["path"], str | os.PathLike)):
+                raise UnweightError(
+                    'update_info: must be {"path": PATH}, for a step of a WeightSender'
+                )
+        with set_current_vllm_config(self.vllm_config):
+            self.receive_weights(StepInfo(**update_info))
 
     @torch.no_grad()
     def receive_weights(self, update_info: StepInfo) -> None:
         replica = self._replica
-        with _on_every_rank():
+        with _on_every_rank(UnweightError):
             replica.advance(update_info.path)
             # In order of name, as at start-up: a model's loader expects a layer's tensors together.
             tensors = {name: replica.view(name) for name in sorted(replica.versions)}
@@ -80,7 +98,7 @@ class StepTransfer(WeightTransferEngine):
         # Equal tensors share an address.
         unchanged = {tensors[name].data_ptr() for name in tensors.keys() - changed}
         unchanged -= {tensors[name].data_ptr() for name in changed}
-        with _on_every_rank():
+        with _on_every_rank(functools.partial(PartialUpdate.of, update_info.path)):
             update.apply(self.model, slots, unchanged, self.model_config.dtype)
             if self.device.type != "cpu":
                 torch.accelerator.synchronize()
@@ -103,7 +121,7 @@ def _groups() -> list[Any]:
 
 
 @contextmanager
-def _on_every_rank() -> Iterator[None]:
+def _on_every_rank(error_for: Callable[[str], Exception]) -> Iterator[None]:
     """If the block fails on one rank it fails on all, so that they stay on the same weights."""
     failure = None
     try:
@@ -116,12 +134,12 @@ def _on_every_rank() -> Iterator[None]:
         dist.all_gather_object(messages, message, group.cpu_group)
         message = next(filter(None, messages), None)
     if message:
-        raise UnweightError(message) from failure
+        raise error_for(message) from failure
 
 
 @functools.cache
 def _report_from_last_rank() -> None:
-    """Patches the worker, so that of an engine's ranks only the last reports a refused update.
+    """Patches the worker, so that of an engine's ranks only the last reports a failed update.
 
     vLLM reads the ranks' replies in order, and stops at the first error. A reply left unread would
     be taken for that of the next call.
@@ -132,7 +150,7 @@ def _report_from_last_rank() -> None:
     def update_quietly(worker: Any, update_info: Any) -> None:
         try:
             update_weights(worker, update_info)
-        except UnweightError:
+        except (UnweightError, PartialUpdate):
             # Under an external launcher, each rank answers a caller of its own.
             is_alone = worker.parallel_config.distributed_executor_backend == "external_launcher"
             if is_alone or all(group.is_last_rank for group in _groups()):
