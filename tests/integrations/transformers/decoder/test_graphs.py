@@ -6,6 +6,7 @@ import gc
 import pickle
 import threading
 import weakref
+from collections import Counter
 
 import pytest
 import torch
@@ -317,6 +318,30 @@ def test_a_later_attention_that_a_graph_would_get_wrong(change, gpu, monkeypatch
     model, dense = pair()
     assert_near(run(model), run(dense), share=0.8)
     assert "step's attention differs" in path_of(model) and not gpu.replays
+
+
+def test_a_later_norm_that_a_graph_would_get_wrong(gpu, monkeypatch):
+    def later(self, x, forward=modeling_llama.LlamaRMSNorm.forward):
+        return forward(self, x) + 0.1
+
+    monkeypatch.setattr(graphs, "patch_obstacle", lambda *_: None)
+    monkeypatch.setattr(modeling_llama.LlamaRMSNorm, "forward", later)
+    model, _ = pair()
+    run(model)
+    assert "input_layernorm differs" in path_of(model) and not gpu.replays
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3", "qwen3"])
+def test_a_layer_more_adds_no_mask_and_no_stock_rope(family, gpu):
+    counts = []
+    for layers in (1, 2):
+        model = unweight.compress_model(make(family, num_hidden_layers=layers))
+        run(model)
+        (graph,) = gpu.live
+        counts.append(Counter(func.overloadpacket.__name__ for func, _ in graph.operators))
+        del model, graph
+    added = counts[1] - counts[0]
+    assert added["bmm"] == 2 and not {"neg", "cat", "where", "log"} & set(added)
 
 
 def test_a_later_decoder_that_a_graph_would_get_wrong(gpu, monkeypatch):

@@ -4,11 +4,16 @@ Under a CUDA graph a small kernel still costs about two microseconds, and a stoc
 """
 
 import copy
+import functools
+import inspect
 from collections.abc import Callable
+from types import FunctionType, MethodType
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -18,6 +23,9 @@ from unweight.torch.guard.plain import stand_in
 
 _FOLDED = "unweight_folded"  # Our attention function's name in transformers' registry.
 _ATTENTION = "self_attn"
+_ROPE = "apply_rotary_pos_emb"
+
+_rotations = WeakTensorKeyDictionary()  # By the cosines of a step that is under way.
 
 
 def with_replaced(root: Any, replace: Callable[[str, nn.Module], Any]) -> Any:
@@ -57,11 +65,32 @@ def _fused_norm(norm: Any) -> Callable[[Tensor], Tensor]:
 
 
 def _fused_attention(attention: Any) -> Any:
-    """A stand-in for `attention` with q, k and v as one launch, and its query heads folded."""
+    """A stand-in for `attention`: one launch for q, k and v, folded heads and a quicker RoPE."""
     AttentionInterface.register(_FOLDED, _folded_attention)
     config = copy.deepcopy(attention.config)
     config._attn_implementation = _FOLDED
-    return stand_in(with_fused_qkv(attention), config=config, **_replacements(attention, fused))
+    twin = stand_in(with_fused_qkv(attention), config=config, **_replacements(attention, fused))
+    # Its own code, in a copy of its module's names, so that nothing else sees the change.
+    stock = inspect.unwrap(type(attention).forward)
+    if rope := stock.__globals__.get(_ROPE):
+        names = stock.__globals__ | {_ROPE: functools.partial(_rotate, rope)}
+        forward = FunctionType(stock.__code__, names, None, stock.__defaults__, stock.__closure__)
+        return stand_in(twin, forward=MethodType(forward, twin))
+    return twin
+
+
+def _rotate(rope: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    """One token's rotary embedding as two matmuls, where the stock `rope` takes ten kernels.
+
+    It is linear, so its matrix is what it makes of the identity. All layers with `cos` share that.
+    """
+    batch, _, _, size = query.shape
+    if cos not in _rotations:
+        identity = torch.eye(size, dtype=query.dtype, device=query.device)
+        heads = identity[None, :, None].expand(batch, -1, -1, -1)
+        _rotations[cos] = rope(heads, heads[:, :1], cos, sin)[0].squeeze(2)
+    rotation = _rotations[cos]
+    return tuple((x.squeeze(2).to(rotation.dtype) @ rotation).unsqueeze(2) for x in (query, key))
 
 
 def _folded_attention(
