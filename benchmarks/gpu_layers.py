@@ -131,12 +131,8 @@ class Projection:
         is_gated = self._is_gated(way, len(x))
         outs = [x.new_empty((len(x), rows)) for rows in self.rows[: 1 if is_gated else None]]
         addresses = [out.data_ptr() for out in outs]
-        launches = [(matrices, addresses)]
-        if way.pipeline == "direct" and len(addresses) == 2:  # As a model runs them ungated.
-            launches = [((matrix,), [out]) for matrix, out in zip(matrices, addresses, strict=True)]
-        for together, targets in launches:
-            run = launcher.prepare(Matmul(together, len(x), (), way.kernel, is_gated))
-            run(x.data_ptr(), targets, stream, way.is_chained, allocate)
+        run = launcher.prepare(Matmul(matrices, len(x), (), way.kernel, is_gated))
+        run(x.data_ptr(), addresses, stream, way.is_chained, allocate)
         return outs
 
     def relative_error(self, way: Way, x: Tensor) -> float:

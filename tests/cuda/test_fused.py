@@ -93,8 +93,9 @@ def test_experts_there_and_back(torch_device, monkeypatch):
     assert_same_bits(experts.gate_up_proj, dense.gate_up_proj)
 
 
-@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
-@pytest.mark.parametrize("tokens", [1, 20])
+@pytest.mark.parametrize(
+    ("backend", "tokens"), [("hopper", 1), ("hopper", 20), ("triton", 1)], indirect=["backend"]
+)
 def test_a_dense_network_takes_two_launches(backend, target, torch_device, tokens):
     dense, x = Mlp(200, 136), 3 * normal(tokens, 200)
     fused = unweight.compress_model(copy.deepcopy(dense)).to(torch_device)
@@ -102,5 +103,5 @@ def test_a_dense_network_takes_two_launches(backend, target, torch_device, token
         assert_near(fused(x.to(torch_device)), dense.double()(x.double()))
     if target.stand_in:
         assert target.stand_in.launches == [
-            ("matmul", 7, early) for early in (False, False, True, True)
+            ("matmul", 7, early and backend == "hopper") for early in (False, False, True, True)
         ]

@@ -81,7 +81,7 @@ def recount(variant, schedule):
     blocks, sums_bytes = all_spans(schedule), 4 * 128 * variant.tokens
     sharers = Counter(tile for block in blocks for tile, *_ in block)
     step_bytes = PALETTE_TILE_BYTES + 128 * variant.tokens
-    step = max(4 * variant.tokens, step_bytes / model.L2_BYTES_PER_CYCLE)
+    step = max(model.MIN_STEP_CYCLES, 4 * variant.tokens, step_bytes / model.L2_BYTES_PER_CYCLE)
     total_steps = sum(end - first for block in blocks for _, first, end in block)
     from_hbm = (
         total_steps / schedule.token_tiles * PALETTE_TILE_BYTES / SMS / model.HBM_BYTES_PER_CYCLE

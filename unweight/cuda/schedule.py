@@ -14,6 +14,8 @@ from unweight.cuda.variants import HopperVariant
 FLOPS_PER_CYCLE = 4096
 L2_BYTES_PER_CYCLE = 40
 HBM_BYTES_PER_CYCLE = 13
+# Measured on an H100: however narrow its tile, an SM takes about this long for a step.
+MIN_STEP_CYCLES = 700
 # Assumed: this share of the shorter of multiplying and reading HBM is not hidden by the other.
 # Were all of it hidden, rebuilding a tile twice would count as free.
 UNHIDDEN_SHARE = 0.25
@@ -78,6 +80,7 @@ def count_cycles(variant: HopperVariant, schedule: Schedule, sms: int) -> float:
     steps, token_tiles, whole_tiles, split_steps, split_blocks = schedule
     rounds = ceil_div(whole_tiles, sms)
     step_cycles = max(
+        MIN_STEP_CYCLES,
         2 * TILE_ROWS * TILE_COLUMNS * variant.tokens / FLOPS_PER_CYCLE,
         (PALETTE_TILE_BYTES + 2 * variant.tokens * TILE_COLUMNS) / L2_BYTES_PER_CYCLE,
     )

@@ -288,8 +288,10 @@ def multiply_together(
 
 
 def swiglu(gate: PackedWeight, up: PackedWeight, down: PackedWeight, x: Tensor) -> Tensor | None:
-    gated = multiply_together((gate, up), x, is_gated=True)
-    return multiply(down, gated[0], None, AUTO) if gated else None
+    if gated := multiply_together((gate, up), x, is_gated=True):
+        return multiply(down, gated[0], None, AUTO)
+    both = multiply_together((gate, up), x)  # As one launch, they leave fewer SMs idle.
+    return multiply(down, F.silu(both[0]).mul_(both[1]), None, AUTO) if both else None
 
 
 def experts(
