@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -35,7 +35,7 @@ swiglu = stock.swiglu
 
 
 def source() -> str:
-    return resources.files(__package__).joinpath("offsets.metal").read_text()
+    return Path(__file__).with_name("offsets.metal").read_text(encoding="utf-8")
 
 
 @functools.cache
