@@ -61,7 +61,8 @@ def _path(folder: Path, name: str, arch: str, suffix: str) -> Path:
 
 
 def save(binary: Binary, arch: str, compiler: str | None, folder: Path) -> None:
-    facts = asdict(binary) | {"compiler": compiler}
+    facts = asdict(binary)
+    facts["compiler"] = compiler
     ptx, cubin = facts.pop("ptx").encode(), facts.pop("cubin")
     facts["sha256"] = hashlib.sha256(ptx + cubin).hexdigest()
     for suffix, data in (("ptx", ptx), ("cubin", cubin), ("json", json.dumps(facts).encode())):

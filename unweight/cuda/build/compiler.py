@@ -51,7 +51,8 @@ def build(variant: Variant, arch: str) -> Binary:
 def version_for(variant: Variant) -> str | None:
     """The name and version of the variant's compiler, or None if that is not installed."""
     with suppress(UnweightError):
-        return (nvrtc if isinstance(variant, HopperVariant | CudaHelper) else triton).version()
+        is_cuda = isinstance(variant, HopperVariant | CudaHelper)
+        return nvrtc.version() if is_cuda else triton.version()
     return None
 
 
