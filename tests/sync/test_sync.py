@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 import unweight
 from unweight import UnweightError, WeightReceiver, WeightSender
+from unweight.bundle.chunks import StoredChunk
 from unweight.bundle.manifest import open_manifest
 from unweight.files.local import Folder, InputFile
 from unweight.sync import replica
@@ -245,6 +246,38 @@ def test_a_long_run_opens_one_bundle_a_step(sender, monkeypatch, cli):
     assert len(cli.json("verify", paths[-1])["bases"]) == 39
     shutil.rmtree(paths[0].parent)
     assert bits(receiver.receive(sender.send(train(tensors, "mlp")))) == bits(tensors)
+
+
+@pytest.mark.slow
+def test_a_chain_of_any_length_is_read_by_the_commands(sender, cli, monkeypatch):
+    """It has more links than Python has frames for, and than the files that may be open."""
+    monkeypatch.setattr("unweight.system.sync", lambda path: None)
+    tensors = {"mlp": weights()["mlp"]}
+    paths = [sender.send(train(tensors, "mlp", seed=step)) for step in range(300)]
+    assert sum(map(is_whole, paths)) == 1
+    cli("decompress", paths[-1], "-o", "restored")
+    assert bits(load_file("restored/model.safetensors")) == bits(tensors)
+    assert bits(dict(unweight.iter_tensors(paths[-1]))) == bits(tensors)
+    decode, decoded = StoredChunk.decode, []
+    monkeypatch.setattr(StoredChunk, "decode", lambda *args: decoded.append(1) or decode(*args))
+    cli("store", "verify", "steps")
+    assert "step-000300" in cli("store", "list", "steps").stdout
+    flip_bit(paths[5] / CONTAINER, 200)
+    assert "step-000006" in cli.error("verify", paths[-1])
+    errors = [entry["error"] for entry in cli.json("store", "verify", "steps", status=1)["entries"]]
+    assert not any(errors[:5]) and all("step-000006" in error for error in errors[5:])
+    assert len(decoded) < 20 * len(paths)
+
+
+def test_no_command_leaves_a_step_without_the_one_before(sender, cli):
+    steps = run(sender, 3)
+    assert "is a training step" in cli.error("store", "remove", "steps", "step-000001")
+    cli("decompress", steps[0][0], "-o", "plain")
+    assert "is a base of" in cli.error("compress", "plain", "-o", steps[0][0], "--force")
+    assert bits(WeightReceiver().receive(steps[2][0])) == steps[2][1]
+    whole = sender.send(weights(), whole=True)
+    cli("store", "remove", "steps", *(path.name for path, _ in steps))
+    assert bits(WeightReceiver().receive(whole)) == bits(weights())
 
 
 def cut_short(path):
