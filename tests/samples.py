@@ -169,6 +169,8 @@ def as_format_3(bundle, with_digests=True):
     """Rewrite a bundle as release 0.3 wrote it: a delta has its base's absolute path."""
 
     def edit(body):
+        if body["format"] == 3:
+            return
         body["format"] = 3
         for file in body["files"]:
             file["xxh3"] = None if file["sha256"] else file["xxh3"]

@@ -26,6 +26,7 @@ def write(tmp_path):
         ("homes/alice/m/base", "data/delta", "~/m/base"),
         ("homes/alice/m/base", "homes/alice/d/delta", "../../m/base"),
         ("homes/bob/m/base", "homes/alice/delta", "~/m/base"),
+        ("homes/model", "data/delta", "../../homes/model"),
         ("data/base", "homes/alice/delta", "../../../data/base"),
     ],
 )
@@ -33,6 +34,7 @@ def test_no_home_folder_is_named(cli, write, tmp_path, monkeypatch, base, delta,
     for variable in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(variable, str(tmp_path / "homes/alice"))
     monkeypatch.setattr(system, "folders_of_homes", lambda: (tmp_path / "homes",))
+    write("homes/ann/m/base", seed=2)  # Another's, of the same name.
     cli("compress", write("tuned", 1), "--base", write(base), "-o", delta)
     assert (
         json.loads((tmp_path / delta / "unweight.json").read_text())["base"]["relative"] == recorded
@@ -47,6 +49,7 @@ def test_no_home_folder_is_named(cli, write, tmp_path, monkeypatch, base, delta,
 @pytest.mark.parametrize("base", ["far/plain", "far/plain/model.safetensors", "far", "kept/bundle"])
 def test_force_spares_the_base_of_a_delta_elsewhere(cli, write, tmp_path, base):
     cli("compress", write("far/plain"), "-o", "kept/bundle")
+    cli("compress", "far/plain", "-o", "same")
     cli("compress", write("other", seed=1), "-o", "stranger")
     cli("compress", write("tuned", 1), "--base", base, "-o", "deep/er/delta")
     os.rename("deep/er/delta", "deep/er/renamed")
@@ -55,6 +58,8 @@ def test_force_spares_the_base_of_a_delta_elsewhere(cli, write, tmp_path, base):
     for command in ("compress", "decompress"):
         assert "choose another output" in cli.error(command, "stranger", "-o", target, "--force")
     assert read_folder(tmp_path) == before
+    cli("compress" if base == "kept/bundle" else "decompress", "same", "-o", target, "--force")
+    assert "is a base of" in cli.error("decompress", "stranger", "-o", target, "--force")
     shutil.rmtree("deep/er/renamed")
     cli("decompress", "stranger", "-o", target, "--force")
 

@@ -114,8 +114,8 @@ class Store:
 
         def find() -> dict[str, UnweightError]:
             faults = {}
-            self.catalog.links.cache_bytes = _VERIFY_CACHE_BYTES
             for entry in self.in_tree_order():
+                self.catalog.links.cache_bytes = _cache_bytes(entry)
                 try:
                     if (entry.name, entry.prefix) not in passed:
                         self._check(entry, lambda label, total_bytes: advance)
@@ -330,6 +330,15 @@ class Store:
             except _Unfit:
                 pass
         return _read_entry(place.path)
+
+
+def _cache_bytes(entry: Entry) -> int:
+    """Room for the base bytes of an entry and of the next, which then decodes only two links."""
+    if 2 * entry.source_bytes <= _VERIFY_CACHE_BYTES:
+        return _VERIFY_CACHE_BYTES
+    # Only a chain of steps is long enough to be worth more memory.
+    wanted = 2 * entry.source_bytes + _VERIFY_CACHE_BYTES
+    return wanted if entry.is_step and wanted < system.memory_bytes() // 2 else 0
 
 
 def _read_entry(path: Path) -> Entry:

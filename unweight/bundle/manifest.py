@@ -20,7 +20,7 @@ from unweight.errors import CorruptBundle, UnweightError, changed_error
 from unweight.files.digests import masked
 from unweight.files.limits import MAX_FILES, MAX_FOLDER_DEPTH, MAX_MANIFEST_BYTES, parse_json
 from unweight.files.local import Folder
-from unweight.files.names import MANIFEST_NAME, holds_bundle, is_bundle_part
+from unweight.files.names import MANIFEST_NAME, NOTE_NAME, holds_bundle, is_bundle_part
 from unweight.files.storage import Storage
 
 NEWEST_FORMAT = 4
@@ -208,9 +208,9 @@ def check_manifest_unchanged(storage: Storage, prefix: bytes) -> None:
 
 
 def own_files(folder: Path) -> list[str]:
-    """The files in `folder` that belong to a bundle there, and go when it is replaced."""
+    """The files in `folder` that we wrote: a bundle's own, or the notes beside bases."""
     if not holds_bundle(names := Folder(folder).names()):
-        return []
+        return [note.relative_to(folder).as_posix() for note in folder.rglob(NOTE_NAME)]
     names = list(filter(is_bundle_part, names))
     with suppress(UnweightError):
         names += [file.path for file in open_manifest(Folder(folder)).files if file.kind == "loose"]

@@ -125,9 +125,11 @@ class Catalog:
         )
 
     def far_base(self, delta: Entry, may_download: bool = True) -> Entry | None:
-        """What lies at a delta's recorded Hub commit, or at its absolute path."""
+        """What lies at a delta's Hub commit, at its absolute path, or in another home folder."""
         if self.is_store or not (delta.record and delta.record.hub):
-            return self.at(delta.absolute_place)
+            found = [entry for entry in map(self.at, delta.recorded_places[1:]) if entry]
+            matching = (e for e in found if self.is_complete(e) and self.serves(e, delta))
+            return next(matching, None) or next(iter(found), None)
         return self._on_hub(delta.record.hub, delta, may_download)
 
     @cached_property
@@ -224,6 +226,8 @@ class Catalog:
         if self.is_store:
             hint = "put the base back in the store as it was"
         cause = f"needs its base, {delta.base_name}, which is missing"
+        for entry in self.neighbours(delta).damaged[:1]:
+            cause += f", unless it is {entry}, which cannot be read"
         return BaseError(cause, path=delta, hint=hint)
 
     def replace(self, old: Entry, new: Entry) -> None:
@@ -236,7 +240,9 @@ class Catalog:
         self._folders.clear()
         self._admit(new)
         for dependent in self._dependents.pop(old, ()):
-            self._link(dependent, new)
+            self._likely.pop(dependent, None)
+            if dependent in self._bases:
+                self._link(dependent, new)
         for entry in self.descendants_of(new):
             self._depths[entry] = self._depths.get(self._bases.get(entry, new), 0) + 1
 
@@ -431,8 +437,7 @@ class Catalog:
         found = [entry for entry in (self._match_on_paper(delta), *places) if entry]
         # One that cannot be read explains more than one that is merely different.
         unsure = (e for e in found if not self.is_complete(e) or self.serves(e, delta) is None)
-        damaged = (entry for entry in self.neighbours(delta).damaged)
-        return next(unsure, None) or next(iter(found), None) or next(damaged, None)
+        return next(unsure, None) or next(iter(found), None)
 
 
 def _locate(given: str, locate: Callable[[str], Location]) -> Entry:

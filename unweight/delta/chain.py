@@ -148,6 +148,7 @@ class Chain:
         return False
 
     def _pass_over(self, delta: Entry, damaged: Entry, used: Entry, error: UnweightError) -> None:
+        delta.check_unchanged()  # A removal may have overlapped this read.
         if self._on_damage in ("fail", "stop"):
             hint = f"replace it with {used.place}, which can serve"
             raise _Refusal(error.cause, path=error.path, hint=hint, code="damaged")

@@ -101,16 +101,15 @@ class Entry:
         return self.place.name
 
     @cached_property
+    def recorded_places(self) -> list[Storage]:
+        """Where a delta's record leads: its relative path first, and then any absolute one."""
+        paths = filter(None, (self.record.relative, self.record.path) if self.record else ())
+        return [place for path in paths for place in places.follow(self.place, path)]
+
+    @property
     def recorded_place(self) -> Storage | None:
         """Where a delta's base would be if it had not moved, or had moved with the delta."""
-        relative = self.record and self.record.relative
-        return places.follow(self.place, relative) if relative else None
-
-    @cached_property
-    def absolute_place(self) -> Storage | None:
-        """Where the base of a delta in format 2 or 3 was."""
-        path = self.record and self.record.path
-        return places.follow(self.place, path) if path else None
+        return self.recorded_places[0] if self.recorded_places else None
 
     @property
     def base_name(self) -> str:

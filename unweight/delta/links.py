@@ -16,7 +16,7 @@ from unweight.checkpoint.model import Model
 from unweight.codec.layout import Bytes
 from unweight.delta.base import Base, BaseError, WrongBase
 from unweight.delta.entries import Entry
-from unweight.errors import InputChanged, UnweightError, changed_error
+from unweight.errors import CorruptBundle, InputChanged, UnweightError, changed_error
 
 _MAX_NESTED_LINKS = 16  # Each takes about ten of Python's thousand frames.
 _MAX_IDLE_BASES = 40
@@ -169,9 +169,8 @@ class Links:
                 raise
             try:
                 return read.recover(delta, needed, error)
-            except UnweightError as final:
-                if self.cache_bytes:
-                    self._failures[key] = final.without_frames()
+            except (BaseError, CorruptBundle) as final:
+                self._failures[key] = final  # Or each delta above would search again.
                 raise
         finally:
             read.nested -= 1

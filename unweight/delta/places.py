@@ -19,14 +19,16 @@ def real(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
-def path_between(start: Path, end: Path) -> str | None:
+def path_between(start: Path, end: Path, is_model: bool = True) -> str | None:
     """The path to record from one place to another. None if they lie on two drives.
 
     If it would pass through a home folder, it starts there, with ~ for that folder's name.
     """
     start, end = real(start), real(end)
     for home in (end, *end.parents):
-        is_home = home == real(Path.home()) or home.parent in system.folders_of_homes()
+        # A model that lies right in /home is nobody's home folder.
+        is_listed = home.parent in system.folders_of_homes() and not (is_model and home == end)
+        is_home = is_listed or home == _own_home()
         if is_home and not start.is_relative_to(home):
             return Path(_HOME, end.relative_to(home)).as_posix()
     with suppress(ValueError):
@@ -34,19 +36,26 @@ def path_between(start: Path, end: Path) -> str | None:
     return None
 
 
-def follow(start: Storage, recorded: str) -> Storage | None:
-    """Where a recorded path leads from `start`. None if it can mean nothing on this system."""
+def follow(start: Storage, recorded: str) -> list[Storage]:
+    """Where a recorded path leads from `start`: nowhere, if it means nothing on this system.
+
+    A path from ~ leads into each home folder that has it, or else into our own.
+    """
     first, _, rest = recorded.partition("/")
     if (path := system.local_path(f"./{rest}" if first == _HOME else recorded)) is None:
-        return None
+        return []
     if first == _HOME:
-        places = (Folder(real(home / path)) for home in _homes())
-        return next((p for p in places if p.exists()), Folder(real(Path.home() / path)))
-    return Folder(real(path)) if path.is_absolute() else start.folder(path.as_posix())
+        places = dict.fromkeys(Folder(real(home / path)) for home in _homes())
+        return [place for place in places if place.exists()] or [next(iter(places))]
+    return [Folder(real(path)) if path.is_absolute() else start.folder(path.as_posix())]
+
+
+def _own_home() -> Path:
+    return real(Path(os.path.expanduser(_HOME)))  # Unlike Path.home, it works for any user id.
 
 
 def _homes() -> Iterator[Path]:
-    yield Path.home()
+    yield _own_home()
     for folder in system.folders_of_homes():
         yield from (folder / name for name in Folder(folder).names())
 
@@ -54,7 +63,7 @@ def _homes() -> Iterator[Path]:
 def leave_note(base: Path, delta: Path) -> None:
     """Note beside `base` that the folder of `delta` holds a delta of it, unless it lies there."""
     base, folder = real(base), real(delta).parent
-    path = path_between(base.parent, folder)
+    path = path_between(base.parent, folder, is_model=False)
     if path and not any(map(is_in_cache, (base, *base.parents))):
         # Where no note can be written, nothing can be renamed, so no command can replace the base.
         with suppress(OSError):
@@ -66,9 +75,9 @@ def leave_note(base: Path, delta: Path) -> None:
 
 def noted_folders(folder: Path) -> list[Storage]:
     """The other folders into which deltas were written against a base in `folder`."""
-    places = []
+    places: list[Storage] = []
     note = folder / NOTE_NAME
     for line in note.read_bytes().splitlines() if os.path.isfile(note) else ():
         with suppress(ValueError, AttributeError):  # A line that was cut short.
-            places.append(follow(Folder(folder), json.loads(line)))
-    return [place for place in places if place]
+            places += follow(Folder(folder), json.loads(line))
+    return places

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import shutil
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
@@ -19,7 +20,7 @@ from unweight.delta.entries import Entry, spread
 from unweight.delta.places import noted_folders, real
 from unweight.errors import UnweightError
 from unweight.files.local import Folder
-from unweight.files.names import MANIFEST_NAME, is_bundle
+from unweight.files.names import MANIFEST_NAME, NOTE_NAME, is_bundle
 from unweight.files.output import holds
 from unweight.files.storage import Storage
 
@@ -92,7 +93,7 @@ def _recorded_from(catalog: Catalog, deltas: Iterable[Entry]) -> list[Entry]:
     found = list(deltas)
     seen = set(found)
     for entry in found:  # It grows.
-        for base in map(catalog.at, (entry.recorded_place, entry.absolute_place)):
+        for base in map(catalog.at, entry.recorded_places):
             if base and base not in seen:
                 seen.add(base)
                 found.append(base)
@@ -121,23 +122,28 @@ def check_no_dependents_elsewhere(store: Path, leaving: Collection[Entry]) -> No
 def check_dependents_served(target: Path, staged: Path) -> None:
     """Refuse to replace the base of a known delta, unless `staged` serves that too.
 
-    A delta is known if it lies beside `target`, or in a folder that a note above `target` names.
+    A delta is known if it lies beside `target`, or in a folder that a note names. Notes are kept.
     """
     final = real(target)
     if not final.is_dir() or not any(final.iterdir()):
         return
-    folders = [Folder(final.parent), *(f for above in final.parents for f in noted_folders(above))]
+    notes = list(final.rglob(NOTE_NAME))  # Of bases that lie inside it.
+    noting = *final.parents, *(note.parent for note in notes)
+    folders = [Folder(final.parent), *(found for one in noting for found in noted_folders(one))]
     catalog = Catalog()
     with closing(catalog.links):
         for delta in _deltas_in(catalog, folders):
             if delta.location.path != final and _would_be_lost(catalog, delta, final, staged):
                 cause = f"is a base of {delta}, which the new content would not restore"
                 raise UnweightError(cause, path=target, hint=_ELSEWHERE)
+    for note in () if is_bundle(staged) else notes:
+        with suppress(FileNotFoundError):  # Its folder is no part of the new content.
+            shutil.copy(note, staged / note.relative_to(final))
 
 
 def _would_be_lost(catalog: Catalog, delta: Entry, final: Path, staged: Path) -> bool:
     """Whether `delta` needs what lies at `final`, and `staged` would not do."""
-    recorded = [Path(str(place)) for place in (delta.recorded_place, delta.absolute_place) if place]
+    recorded = [Path(str(place)) for place in delta.recorded_places]
     inside = next((path for path in recorded if holds(final, path)), None)
     # Its base may be the folder of a whole run.
     above = [path for path in recorded if not inside and holds(path, final)]
