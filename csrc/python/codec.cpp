@@ -2,7 +2,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 
-#include "cpu/codec/ans.h"
+#include "cpu/codec/sparse.h"
 #include "python/binding.h"
 
 namespace unweight {
@@ -56,6 +56,27 @@ size_t ans_encode(Input source, std::optional<Input> base, uint8_t width, uint8_
 void ans_decode(Input chunk, std::optional<Input> base, Output out) {
   ans::decode(ans::lane_kernels(kernels().name), chunk.data(), chunk.size(),
               base_of_size(base, out.size()), out.data(), out.size());
+}
+
+size_t sparse_bound(size_t source_bytes, uint8_t width) {
+  return sparse::encoded_bound(count_elements(source_bytes, width), width);
+}
+
+std::optional<size_t> sparse_encode(Input source, Input base, uint8_t width, uint8_t mantissa_bits,
+                                    Output chunk, std::optional<Output> copy) {
+  const ans::Header header{
+      count_elements(source.size(), width), 0, 0, 0, width, mantissa_bits, 0, 0};
+  ans::check(header, source.size());
+  require(chunk.size() >= sparse_bound(source.size(), width), "has no room to be written");
+  require(!copy || copy->size() == source.size(), "has a base of another size");
+  return sparse::encode(ans::lane_kernels(kernels().name), header, source.data(),
+                        base_of_size(base, source.size()), chunk.data(),
+                        copy ? copy->data() : nullptr);
+}
+
+void sparse_decode(Input chunk, Input base, Output out) {
+  sparse::decode(ans::lane_kernels(kernels().name), chunk.data(), chunk.size(),
+                 base_of_size(base, out.size()), out.data(), out.size());
 }
 
 // The chunk's size with no run verbatim, and with all.
@@ -114,6 +135,10 @@ void bind_codec(nb::module_& m) {
   m.def("ans_encode", ans_encode, "source"_a, "base"_a.none(), "width"_a, "mantissa_bits"_a,
         "columns"_a, "first_column"_a, "chunk"_a.noconvert(), no_gil);
   m.def("ans_decode", ans_decode, "chunk"_a, "base"_a.none(), "out"_a.noconvert(), no_gil);
+  m.def("sparse_bound", sparse_bound);
+  m.def("sparse_encode", sparse_encode, "source"_a, "base"_a, "width"_a, "mantissa_bits"_a,
+        "chunk"_a.noconvert(), "copy"_a.noconvert().none(), no_gil);
+  m.def("sparse_decode", sparse_decode, "chunk"_a, "base"_a, "out"_a.noconvert(), no_gil);
   m.def("palette_size_range", palette_size_range);
   m.def("palette_encode", palette_encode, "source"_a, "columns"_a, "chunk"_a.noconvert(), no_gil);
   m.def("palette_columns", palette_columns, no_gil);

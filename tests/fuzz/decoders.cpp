@@ -5,8 +5,8 @@
 #include <cmath>
 #include <cstdlib>
 
-#include "cpu/codec/ans.h"
 #include "cpu/codec/rice.h"
+#include "cpu/codec/sparse.h"
 #include "gpu_pack/tile_packer.h"
 
 namespace {
@@ -58,6 +58,40 @@ Buffer encode_ans(const Kernels& kernels, const Buffer& input) {
                            header.is_delta() ? base.data() : nullptr, chunk.data()));
   try {
     if (source.size() > kMaxDecodedBytes || decode_ans(kernels, chunk) == source) return chunk;
+  } catch (const FormatError&) {
+  }
+  std::abort();
+}
+
+constexpr size_t kSparseBytes = kMaxDecodedBytes + 12;  // Its last round is not whole.
+
+Buffer decode_sparse(const Kernels& kernels, const Buffer& stored) {
+  static const Buffer base = base_of(kSparseBytes);
+  Buffer out(base.size());
+  sparse::decode(ans::lane_kernels(kernels.name), stored.data(), stored.size(), base.data(),
+                 out.data(), out.size());
+  return out;
+}
+
+// After a header that gives the type, each four bytes name a byte of the base and a change to it.
+Buffer encode_sparse(const Kernels& kernels, const Buffer& input) {
+  static const Buffer fixed = base_of(kSparseBytes);
+  ans::Header header = ans_header(input);
+  require(header.is_delta(), "has rows");
+  header.elements = kSparseBytes / std::max<size_t>(header.width, 1);
+  ans::check(header, kSparseBytes);
+  Buffer base = fixed, source = fixed, chunk(sparse::encoded_bound(header.elements, header.width));
+  for (size_t at = sizeof header; at + 4 <= input.size(); at += 4) {
+    const auto change = read_unaligned<uint32_t>(&input[at]);
+    source[(change >> 8) % source.size()] ^= change & 0xFF;
+  }
+  const auto size = sparse::encode(ans::lane_kernels(kernels.name), header, source.data(),
+                                   base.data(), chunk.data(), base.data());
+  chunk.resize(size.value_or(0));
+  try {
+    if (base == (size ? source : fixed) &&
+        (chunk.empty() || decode_sparse(kernels, chunk) == source))
+      return chunk;
   } catch (const FormatError&) {
   }
   std::abort();
@@ -156,7 +190,8 @@ Buffer decode_palette(const Kernels& kernels, const Buffer& stored) {
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const Buffer stored(data, data + size);
-  for (const auto decode : {decode_huffman, decode_palette, decode_ans, encode_ans, predict}) {
+  for (const auto decode : {decode_huffman, decode_palette, decode_ans, encode_ans, decode_sparse,
+                            encode_sparse, predict}) {
     std::vector<Buffer> results;
     for (const Kernels* kernels : available_kernels()) {
       try {

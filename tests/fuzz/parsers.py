@@ -92,6 +92,7 @@ ODD_VALUES = [
     "raw",
     "delta",
     "same",
+    "sparse",
     "loose",
     "weights",
     "F4",

@@ -19,7 +19,16 @@ from adapters import random_term
 from samples import as_bytes, gaussian, model_files, with_outliers, write_folder, zip_bytes
 
 
+def base_of(size):
+    places = np.arange(size)
+    return np.where(places % 2, 0x38 + places % 7, places * 37).astype(np.uint8)
+
+
 def chunks():
+    base = base_of((1 << 18) + 12)
+    for dtype in ("BF16", "F32", "F8_E4M3"):
+        source = base ^ (np.arange(base.size) % 1999 == 0)
+        yield ans.encode_sparse(source, Layout.of(dtype, ()), base).tobytes()
     for rank, rows, columns, dtype in [(1, 1, 1, 0), (3, 9, 50, 1), (9, 301, 210, 2)]:
         term = random_term(Matrix("F32", rows, columns), rank, -20, 10**dtype)
         yield bytes([rank - 1, rows // 2, columns - 1, dtype, 5, 0, 250]) + bytes(term.to_bytes())
@@ -31,7 +40,7 @@ def chunks():
             if whole := source.size // layout.width * layout.width:
                 yield huffman.encode(source[:whole], layout).tobytes()
         places = np.arange(source.size // 4 * 4)
-        base = np.where(places % 2, 0x38 + places % 7, places * 37).astype(np.uint8)
+        base = base_of(places.size)
         for dtype in ("BF16", "F16", "F32", "F8_E4M3") if base.size else ():
             layout, floats = Layout.of(dtype, shape), source[: base.size]
             yield ans.encode_rows(floats, layout).tobytes()

@@ -28,8 +28,26 @@ def encode_rows(source: Bytes, layout: Layout) -> Bytes:
 
 
 def encode_delta(source: Bytes, layout: Layout, base: Bytes) -> Bytes:
+    return _encode(source, base, *_as_float(layout), 0, 0)
+
+
+def encode_sparse(source: Bytes, layout: Layout, base: Bytes, update: bool = False) -> Bytes | None:
+    """A `sparse` chunk, which is empty if no element changed, or None unless few did.
+
+    With `update`, a chunk is also applied to `base`.
+    """
+    width, mantissa_bits = _as_float(layout)
+    chunk = np.empty(_native.sparse_bound(source.size, width), np.uint8)
+    size = _native.sparse_encode(
+        source, base, width, mantissa_bits, chunk, base if update else None
+    )
+    return None if size is None else chunk[:size]
+
+
+def _as_float(layout: Layout) -> tuple[int, int]:
+    """The width and the mantissa bits with which a delta reads its elements."""
     width = min(layout.width, max(_MANTISSA_BITS))
-    return _encode(source, base, width, layout.mantissa_bits or _MANTISSA_BITS[width], 0, 0)
+    return width, layout.mantissa_bits or _MANTISSA_BITS[width]
 
 
 def _encode(
@@ -46,3 +64,7 @@ def stack_bytes(stored: Bytes) -> int:
 
 def decode(stored: Bytes, out: Bytes, base: Bytes | None = None) -> None:
     _native.ans_decode(stored, base, out)
+
+
+def decode_sparse(stored: Bytes, out: Bytes, base: Bytes) -> None:
+    _native.sparse_decode(stored, base, out)

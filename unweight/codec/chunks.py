@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import xxhash
 
 from unweight._native import FormatError
@@ -34,6 +33,7 @@ ENCODINGS = {
     "ans": Encoding(2, ans.decode, ans.encode),
     "delta": Encoding(2, ans.decode),
     "same": Encoding(2, _copy_base),
+    "sparse": Encoding(4, ans.decode_sparse),
 }
 
 # A delta under this share of the Huffman chunk is taken without trying ANS alone.
@@ -41,7 +41,7 @@ _CLEAR_DELTA_SHARE = 0.8
 # A delta must repay its entries in the manifest, and needing a base at all.
 _MIN_DELTA_GAIN_BYTES = 128
 _MAX_DELTA_SHARE = 0.98
-_SAMPLE_BYTES = 4096
+_SAMPLE_BYTES, _SAMPLE_PER_BYTE = 4096, 8
 
 
 class Chunk(NamedTuple):
@@ -83,6 +83,13 @@ def encode_chunk(source: Bytes, layout: Layout, encodings: Sequence[str]) -> tup
     return Chunk(encoding, source.size, stored.size, checksum(stored)), stored
 
 
+def encode_difference(source: Bytes, layout: Layout, base: Bytes) -> tuple[str, Bytes]:
+    """The encoding that suits the difference from `base`, and the stored bytes."""
+    if (stored := ans.encode_sparse(source, layout, base)) is not None:
+        return "sparse" if stored.size else "same", stored
+    return "delta", ans.encode_delta(source, layout, base)
+
+
 def encode_against(
     source: Bytes,
     layout: Layout,
@@ -94,12 +101,9 @@ def encode_against(
 
     If a low-rank term has `predicted` the source from `base`, the difference is from that.
     """
-    against = base if predicted is None else predicted
-    if np.array_equal(source, against):
-        # A little of the chunk is enough to show that it is worth more than an entry.
-        encoding, stored, sample = "same", source[:0], source[:_SAMPLE_BYTES]
-    else:
-        encoding, stored, sample = "delta", ans.encode_delta(source, layout, against), source
+    encoding, stored = encode_difference(source, layout, base if predicted is None else predicted)
+    # If little or nothing changed, a little of the chunk shows that it is worth more than that.
+    sample = source[: _SAMPLE_BYTES + _SAMPLE_PER_BYTE * stored.size]
     cost = stored.size + _MIN_DELTA_GAIN_BYTES
     if cost > _CLEAR_DELTA_SHARE * huffman.min_bytes(sample, layout):
         alone = encode_chunk(source, layout, encodings)

@@ -8,7 +8,7 @@ import struct
 import numpy as np
 from numpy.typing import NDArray
 
-from unweight.codec.reference_ans import decode_ans
+from unweight.codec.reference_ans import decode_ans, decode_sparse
 
 MAX_CODE_BITS = 11
 STREAM_SYMBOLS = 4096
@@ -22,6 +22,8 @@ def decode_chunk(encoding: str, stored: bytes, source_bytes: int, base: bytes = 
         return base
     if encoding == "delta":
         return decode_ans(stored, base)
+    if encoding == "sparse":
+        return decode_sparse(stored, base)
     if encoding == "raw":
         return stored[:source_bytes]
     return {"huffman": decode_huffman, "palette": decode_palette, "ans": decode_ans}[encoding](

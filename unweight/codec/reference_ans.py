@@ -15,16 +15,32 @@ ESCAPE = 255
 
 
 class _Numbers:
-    """Reads the Exp-Golomb code."""
+    """Reads the Exp-Golomb code, and Golomb codes."""
 
     def __init__(self, data: bytes) -> None:
-        self._bits = iter(np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little").tolist())
+        self._bits = np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little").tolist()
+        self.cursor_bits = 0
+
+    def _take(self, count: int) -> int:
+        start, self.cursor_bits = self.cursor_bits, self.cursor_bits + count
+        return sum(int(self._bits[start + i]) << i for i in range(count))
+
+    def _zeros(self) -> int:
+        zeros = 0
+        while not self._take(1):
+            zeros += 1
+        return zeros
 
     def read(self) -> int:
-        zeros = 0
-        while not next(self._bits):
-            zeros += 1
-        return (1 << zeros) - 1 + sum(int(next(self._bits)) << i for i in range(zeros))
+        zeros = self._zeros()
+        return (1 << zeros) - 1 + self._take(zeros)
+
+    def gap(self, divisor: int) -> int:
+        bits = divisor.bit_length() - 1
+        quotient, rest, first_long = self._zeros(), self._take(bits), (2 << bits) - divisor
+        if rest >= first_long:
+            rest = 2 * rest + self._take(1) - first_long
+        return quotient * divisor + rest
 
     def step(self) -> int:
         number = self.read()
@@ -119,3 +135,24 @@ def decode_ans(stored: bytes, base: bytes | None = None) -> bytes:
     keys = np.where(symbols == ESCAPE, extras, keys)
     elements = keys >> 1 << zero_bits | (keys & 1) << sign_bit
     return bytes(elements[:count].astype(f"<u{width}").tobytes())
+
+
+def decode_sparse(stored: bytes, base: bytes) -> bytes:
+    numbers, lists = _Numbers(stored), {}
+    threshold = numbers.read()
+    exponent = threshold - 1
+    for _ in range(numbers.read()):
+        exponent += 1 + numbers.read()
+        count, divisor = numbers.read() + 1, numbers.read() + 1
+        lists[exponent] = np.cumsum([numbers.gap(divisor) + 1 for _ in range(count)]) - 1
+    delta = stored[(numbers.cursor_bits + 7) // 8 :]
+    width, mantissa_bits = delta[16:18]
+
+    elements = np.frombuffer(base, f"<u{width}").copy()
+    exponents = elements.astype(np.int64) % (1 << 8 * width - 1) >> mantissa_bits
+    is_selected = exponents < threshold
+    for exponent, ranks in lists.items():
+        is_selected[np.flatnonzero(exponents == exponent)[ranks]] = True
+    values = decode_ans(delta, elements[is_selected].tobytes())
+    elements[is_selected] = np.frombuffer(values, elements.dtype)
+    return elements.tobytes()

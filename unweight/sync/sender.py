@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 import weakref
-from collections import deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ from unweight.bundle.writer import BundleWriter, Encoded
 from unweight.checkpoint.header import Tensor as TensorEntry
 from unweight.checkpoint.header import parse_header
 from unweight.codec import ans
-from unweight.codec.chunks import Chunk, checksum, digest, encode_chunk
+from unweight.codec.chunks import Chunk, checksum, digest, encode_chunk, encode_difference
 from unweight.codec.layout import Bytes, Layout
 from unweight.codec.workers import ordered_map, shared_pool, thread_count
 from unweight.errors import UnweightError
@@ -30,7 +30,7 @@ from unweight.files.local import Folder
 from unweight.files.names import as_local
 from unweight.files.output import staged_folder
 from unweight.sync.steps import WEIGHTS_NAME, Step, safetensors_header
-from unweight.sync.tensors import as_integers, copy_bytes, describe
+from unweight.sync.tensors import as_integers, describe, host_bytes
 
 Pairs = Iterable[tuple[str, Tensor]]
 
@@ -84,7 +84,9 @@ class _Job(NamedTuple):
     copy: _Copy
     layout: Layout
     data: Bytes
+    is_borrowed: bool  # Whether `data` is the caller's memory.
     base: _Kept | None
+    may_update: bool  # Whether no other chunk shares the base's memory.
 
 
 class _CallersError(Exception):
@@ -120,9 +122,11 @@ class WeightSender:
         if whole or (last and not last.can_be_followed()):
             last = None
         pairs = tensors.items() if isinstance(tensors, Mapping) else tensors
+        # Asking a plain dict for the next tensor cannot change the last.
+        may_borrow = type(tensors) in (dict, OrderedDict)
         try:
             with staged_folder(path, (), (), force=False) as staging:
-                sent = _StepWriter(path, last).write(staging, _carrying_errors(pairs))
+                sent = _StepWriter(path, last, may_borrow).write(staging, _carrying_errors(pairs))
         except _CallersError as carrier:
             raise carrier.args[0] from carrier.args[0].__cause__
         self._last = sent
@@ -140,8 +144,9 @@ class WeightSender:
 class _StepWriter:
     """Writes one step. Each new chunk takes the place of its base, so there is only one copy."""
 
-    def __init__(self, path: Path, last: _Sent | None) -> None:
+    def __init__(self, path: Path, last: _Sent | None, may_borrow: bool) -> None:
         self._path, self._last = path, last
+        self._may_borrow = may_borrow
         self._copies: dict[str, _Copy] = {}
         # Equal chunks, such as those of tied tensors, share their memory.
         self._by_digest: weakref.WeakValueDictionary[str, Bytes] = weakref.WeakValueDictionary()
@@ -150,7 +155,7 @@ class _StepWriter:
         with closing(BundleWriter(Folder(folder))) as writer, shared_pool(None) as (pool, _):
             ahead = thread_count(None) + 1  # Each job holds a chunk beside its base.
             results = ordered_map(_encode_job, self._jobs(pairs), None, ahead, pool)
-            for copy, group in itertools.groupby(results, key=lambda result: result[0].copy):
+            for copy, group in itertools.groupby(results, key=lambda result: result[0]):
                 base = BaseTensor(WEIGHTS_NAME, copy.entry.name, copy.size)
                 copy.blob = writer.add_blob(
                     itertools.starmap(self._keep, group), copy.size, (base,)
@@ -173,6 +178,7 @@ class _StepWriter:
 
     def _jobs(self, pairs: Pairs) -> Iterator[_Job]:
         home, bases, new_bytes = str(self._path.parent), self._last.copies if self._last else {}, 0
+        uses = Counter(chunk.digest for copy in bases.values() for chunk in copy.chunks)
         for name, tensor in pairs:
             entry = describe(name, tensor, home)
             if name in self._copies:
@@ -185,13 +191,17 @@ class _StepWriter:
                 old = None
             for span in layout.cut(copy.size, CHUNK_BYTES):
                 base = old.chunks.popleft() if old else None
-                yield _Job(copy, layout.at(span.start), copy_bytes(integers, span), base)
+                data, is_borrowed = host_bytes(integers, span), integers.is_cpu
+                if is_borrowed and not self._may_borrow:
+                    data, is_borrowed = data.copy(), False
+                may_update = base is not None and uses[base.digest] == 1
+                yield _Job(copy, layout.at(span.start), data, is_borrowed, base, may_update)
         if not self._copies:
             raise UnweightError(f"{home}: was given no tensors to send")
 
-    def _keep(self, job: _Job, encoded: Encoded) -> Encoded:
+    def _keep(self, copy: _Copy, data: Bytes, encoded: Encoded) -> Encoded:
         found = str(encoded.identity)
-        job.copy.chunks.append(_Kept(self._by_digest.setdefault(found, job.data), found))
+        copy.chunks.append(_Kept(self._by_digest.setdefault(found, data), found))
         return encoded
 
     def _add_header(self, writer: BundleWriter) -> StoredFile:
@@ -216,20 +226,26 @@ class _StepWriter:
         )
 
 
-def _encode_job(job: _Job) -> tuple[_Job, Encoded]:
-    return job, _encode(job.data, job.layout, job.base)
+def _encode_job(job: _Job) -> tuple[_Copy, Bytes, Encoded]:
+    """The job's tensor, the bytes to keep, and the chunk. A sparse one is applied to its base."""
+    data, base = job.data, job.base
+    if base and job.may_update:
+        stored = ans.encode_sparse(data, job.layout, base.data, update=True)
+        if stored is not None:
+            encoding, found = (
+                ("sparse", digest(base.data)) if stored.size else ("same", base.digest)
+            )
+            chunk = Chunk(encoding, data.size, stored.size, checksum(stored), base.digest)
+            return job.copy, base.data, Encoded(chunk, stored, found)
+    data = data.copy() if job.is_borrowed else data
+    return job.copy, data, _encode(data, job.layout, base)
 
 
 def _encode(data: Bytes, layout: Layout, base: _Kept | None) -> Encoded:
-    """A chunk, whose identity is its digest.
-
-    Unlike `encode_against`, it makes no pass over the bytes to compare them or to hash the base.
-    """
+    """A chunk, whose identity is its digest. Unlike `encode_against`, it does not hash the base."""
     found, choices = digest(data), []
     if base:
-        is_same = found == base.digest
-        stored = data[:0] if is_same else ans.encode_delta(data, layout, base.data)
-        encoding = "same" if is_same else "delta"
+        encoding, stored = encode_difference(data, layout, base.data)
         chunk = Chunk(encoding, data.size, stored.size, checksum(stored), base.digest)
         choices.append((chunk, stored))
     if not choices or stored.size > _CLEAR_DELTA_SHARE * data.size:

@@ -1,4 +1,4 @@
-"""Describes a trainer's tensors as safetensors does, and copies ranges of their bytes."""
+"""Describes a trainer's tensors as safetensors does, and reads ranges of their bytes."""
 
 import re
 from typing import Any
@@ -48,11 +48,11 @@ def as_integers(tensor: Tensor) -> Tensor:
     return plain.detach().resolve_conj().resolve_neg().view(_INTEGERS[tensor.itemsize])
 
 
-def copy_bytes(integers: Tensor, span: slice) -> Bytes:
-    """A range of a tensor's bytes in C order, in new memory on the host."""
+def host_bytes(integers: Tensor, span: slice) -> Bytes:
+    """A range of a tensor's bytes in C order, on the host. It may be the tensor's own memory."""
     width = integers.itemsize
     part = _elements(integers, span.start // width, span.stop // width).view(torch.uint8)
-    return part.numpy().copy() if part.is_cpu else part.cpu().numpy()
+    return part.cpu().numpy()
 
 
 def _elements(tensor: Tensor, start: int, stop: int) -> Tensor:

@@ -7,12 +7,6 @@ constexpr size_t kBlockElements = 64 * kLanes;
 constexpr size_t kBlockBytes = kBlockElements * sizeof(uint32_t);
 constexpr size_t kStateBytes = sizeof(Stream::states);
 
-uint32_t element_at(const Header& header, const uint8_t* elements, size_t index) {
-  uint32_t element = 0;
-  std::memcpy(&element, elements + index * header.width, header.width);
-  return element;
-}
-
 // F32 that was widened from BF16 has 16.
 uint8_t count_zero_bits(const Header& header, const uint8_t* source) {
   const size_t bytes = size_t{header.elements} * header.width;
@@ -26,32 +20,9 @@ uint8_t count_zero_bits(const Header& header, const uint8_t* source) {
   return __builtin_ctzll(seen | uint64_t{1} << header.low_bits());
 }
 
-constexpr size_t kSamples = 256;
-
-uint32_t sample_at(const Header& header, const uint8_t* elements, size_t number) {
-  return element_at(header, elements, number * 2654435761 % header.elements);
-}
-
-// Once more than one element in so many has changed, most groups hold a change.
-constexpr size_t kSparseElementsPerChange = 24;
-constexpr size_t kChangeBits = 6;  // About what such a change costs.
-
-bool has_few_changes(const Header& header, const uint8_t* source, const uint8_t* base) {
-  size_t changes = 0;
-  for (size_t i = 0; i < kSamples; ++i) {
-    changes += sample_at(header, source, i) != sample_at(header, base, i);
-  }
-  return changes * kSparseElementsPerChange <= kSamples;
-}
-
-bool has_few_words(const Header& header) {
-  return size_t{header.words} * kWordBits / kChangeBits * kSparseElementsPerChange <=
-         header.elements;
-}
-
 // Exponents end sharply above and trail off below, so the contexts end just past most of a sample.
 uint8_t choose_first_exponent(const Header& header, const uint8_t* base) {
-  constexpr size_t kSamplesAbove = 4;
+  constexpr size_t kSamples = 256, kSamplesAbove = 4;
   std::array<uint8_t, kSamples> exponents;
   for (size_t i = 0; i < kSamples; ++i) {
     const uint32_t element = sample_at(header, base, i);
@@ -141,11 +112,19 @@ std::vector<uint16_t> row_scales(const LaneKernels& kernels, const Header& heade
   return scales;
 }
 
+// Then only its changes tell much, so its frequencies need a larger sample.
+bool is_mostly_unchanged(const Header& header, const uint8_t* source, const uint8_t* base) {
+  constexpr size_t kSamples = 256, kMaxChanges = kSamples / 24;
+  return base && count_changed_samples(header, source, base, kSamples) <= kMaxChanges;
+}
+
 // A quarter of a large chunk gives frequencies that cost about 0.002 bits a weight more than all.
 std::vector<Frequencies> choose_frequencies(const Loops& loops, const Header& header,
-                                            const uint8_t* source, Blocks& blocks, bool is_sparse) {
-  constexpr size_t kMaxStride = 4;
-  const size_t least_sample = is_sparse ? 3 << 17 : 1 << 16;  // Only its changes tell much.
+                                            const uint8_t* source, const uint8_t* base,
+                                            Blocks& blocks) {
+  constexpr size_t kMaxStride = 4, kLeastSample = 1 << 16;
+  const size_t least_sample =
+      is_mostly_unchanged(header, source, base) ? 6 * kLeastSample : kLeastSample;
   const size_t stride = std::clamp<size_t>(header.elements / least_sample, 1, kMaxStride);
   std::vector<Counts> counts(header.contexts());
   for (size_t block = 0; block < blocks.count(); ++block) {
@@ -172,15 +151,14 @@ const LaneKernels& lane_kernels([[maybe_unused]] std::string_view isa) {
   return kPortableLanes;
 }
 
-size_t encode(const LaneKernels& kernels, Header header, const uint8_t* source, const uint8_t* base,
-              uint8_t* chunk) {
+uint8_t* write(const LaneKernels& kernels, Header header, const uint8_t* source,
+               const uint8_t* base, uint8_t* chunk) {
   header.zero_bits = count_zero_bits(header, source);
   header.first_exponent = base ? choose_first_exponent(header, base) : 0;
-  const bool is_sparse = base && has_few_changes(header, source, base);
-  const Loops& loops = kernels.loops(header, is_sparse);
+  const Loops& loops = kernels.loops(header);
   Model model{{}, row_scales(kernels, header, source)};
   Blocks blocks(header, model, base);
-  model.frequencies = choose_frequencies(loops, header, source, blocks, is_sparse);
+  model.frequencies = choose_frequencies(loops, header, source, base, blocks);
   const Scratch<uint32_t> table(header.contexts() * kSymbols);
   fill_encode_table(header, model, table.data());
 
@@ -195,7 +173,10 @@ size_t encode(const LaneKernels& kernels, Header header, const uint8_t* source, 
   write_unaligned(chunk, header);
   uint8_t* const states = stack + stream.words * sizeof(uint16_t);
   std::memcpy(states, stream.states, kStateBytes);
-  uint8_t* const end = model.write(states + kStateBytes);
+  return model.write(states + kStateBytes);
+}
+
+size_t pad_chunk(uint8_t* chunk, uint8_t* end) {
   const size_t stored_bytes = round_up(end - chunk, kCacheLineBytes);
   std::fill(end, chunk + stored_bytes, 0);
   return stored_bytes;
@@ -214,7 +195,7 @@ void decode(const LaneKernels& kernels, const uint8_t* chunk, size_t chunk_bytes
   const Scratch<uint32_t> table(header.contexts() * kSlots);
   fill_decode_table(model, table.data());
 
-  const Loops& loops = kernels.loops(header, has_few_words(header));
+  const Loops& loops = kernels.loops(header);
   Stream stream{{}, header.words};
   std::memcpy(stream.states, chunk + model_offset - kStateBytes, kStateBytes);
   Blocks blocks(header, model, base);

@@ -27,9 +27,42 @@ struct Loops {
                  const uint8_t* guides, size_t rounds, Stream& stream, const uint8_t* stack);
 };
 
+// Which elements a `sparse` chunk holds: all whose base has an exponent below the threshold, and
+// those that are listed, by their rank among the elements of one exponent.
+struct Selection {
+  struct List {
+    uint8_t exponent;
+    std::vector<uint32_t> ranks;
+  };
+  uint8_t threshold;
+  std::vector<List> lists;
+};
+constexpr size_t kMaxLists = 16, kSelectionBatch = 8;
+
+// Room for each selected element's position, its value and its base's.
+struct Selected {
+  uint32_t* positions;
+  uint8_t *values, *guides;
+};
+
+// Each returns how many elements it found, and stops within a round once that is over `most`. It
+// may write a batch of elements more.
+struct SparseLoops {
+  size_t (*find_changes)(const uint8_t* source, const uint8_t* base, size_t count,
+                         uint32_t* positions, size_t most);
+  // Fills in the lists' ranks. `changed` has a bit for each element.
+  size_t (*select_changed)(const Header& header, const uint8_t* source, const uint8_t* base,
+                           const uint64_t* changed, Selection& selection, Selected out,
+                           size_t most);
+  // Leaves out the values.
+  size_t (*select_listed)(const Header& header, const uint8_t* base, const Selection& selection,
+                          Selected out, size_t most);
+};
+
 struct ElementKernels {
   uint16_t (*row_scale)(const Header& header, const uint8_t* values, size_t count);
-  Loops scaled, delta, sparse_delta;
+  Loops scaled, delta;
+  SparseLoops sparse;
 };
 
 // ans_lanes.h defines these for each instruction set.
@@ -37,10 +70,8 @@ struct LaneKernels {
   ElementKernels by_width[3];  // 1, 2 and 4 bytes.
 
   const ElementKernels& of(const Header& header) const { return by_width[header.width / 2]; }
-  // Symbol 0 stands for an unchanged element only if no zero bits are left out.
-  const Loops& loops(const Header& header, bool is_sparse) const {
-    if (!header.is_delta()) return of(header).scaled;
-    return is_sparse && !header.zero_bits ? of(header).sparse_delta : of(header).delta;
+  const Loops& loops(const Header& header) const {
+    return header.is_delta() ? of(header).delta : of(header).scaled;
   }
 };
 
@@ -50,9 +81,17 @@ extern const LaneKernels kAvx512Lanes, kAvx2Lanes, kNeonLanes, kPortableLanes;
 const LaneKernels& lane_kernels(std::string_view isa);
 
 // `header` gives the elements' type and rows. `base` is as long as `source`, or null unless this is
-// a delta. `chunk` has room for encoded_bound(). Returns the bytes written.
-size_t encode(const LaneKernels& kernels, Header header, const uint8_t* source, const uint8_t* base,
-              uint8_t* chunk);
+// a delta. `chunk` has room for encoded_bound(). Returns the end, before any padding.
+uint8_t* write(const LaneKernels& kernels, Header header, const uint8_t* source,
+               const uint8_t* base, uint8_t* chunk);
+
+// Returns the chunk's size.
+size_t pad_chunk(uint8_t* chunk, uint8_t* end);
+
+inline size_t encode(const LaneKernels& kernels, const Header& header, const uint8_t* source,
+                     const uint8_t* base, uint8_t* chunk) {
+  return pad_chunk(chunk, write(kernels, header, source, base, chunk));
+}
 
 // `out` may be `base` itself.
 void decode(const LaneKernels& kernels, const uint8_t* chunk, size_t chunk_bytes,

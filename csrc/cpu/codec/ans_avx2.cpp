@@ -53,15 +53,12 @@ UNWEIGHT_INLINE Lanes gather_near(const uint32_t* table, Lanes at, uint32_t) {
   return gather(table, at);
 }
 
-UNWEIGHT_INLINE Lanes pick(const uint32_t (&table)[kDeltaContexts], Lanes at) {
-  const auto* const halves = (const __m256_u*)table;
-  return Lanes(_mm256_blendv_ps(_mm256_permutevar8x32_ps(halves[0], __m256i(at)),
-                                _mm256_permutevar8x32_ps(halves[1], __m256i(at)),
-                                __m256(at << 28)));
-}
-
-UNWEIGHT_INLINE bool any_above(Lanes lanes, Lanes limits) {
-  return _mm256_movemask_ps(__m256(lanes <= limits)) != 0xFF;
+UNWEIGHT_INLINE uint64_t bytes_equal(const uint8_t* bytes, uint8_t value) {
+  const auto* const halves = (const __m256i_u*)bytes;
+  const __m256i values = _mm256_set1_epi8(value);
+  const uint32_t low = _mm256_movemask_epi8(_mm256_cmpeq_epi8(halves[0], values));
+  const uint32_t high = _mm256_movemask_epi8(_mm256_cmpeq_epi8(halves[1], values));
+  return uint64_t{high} << 32 | low;
 }
 
 UNWEIGHT_INLINE Lanes spill(Lanes states, Lanes limits, uint8_t*& top) {

@@ -50,12 +50,8 @@ UNWEIGHT_INLINE Lanes gather_near(const uint32_t* table, Lanes at, uint32_t firs
                                        _mm512_permutex2var_epi32(entries[2], near, entries[3])));
 }
 
-UNWEIGHT_INLINE Lanes pick(const uint32_t (&table)[kDeltaContexts], Lanes at) {
-  return Lanes(_mm512_maskz_permutexvar_epi32(kAll, __m512i(at), _mm512_loadu_si512(table)));
-}
-
-UNWEIGHT_INLINE bool any_above(Lanes lanes, Lanes limits) {
-  return _mm512_cmpgt_epu32_mask(__m512i(lanes), __m512i(limits));
+UNWEIGHT_INLINE uint64_t bytes_equal(const uint8_t* bytes, uint8_t value) {
+  return _mm512_cmpeq_epi8_mask(_mm512_loadu_si512(bytes), _mm512_set1_epi8(value));
 }
 
 UNWEIGHT_INLINE Lanes spill(Lanes states, Lanes limits, uint8_t*& top) {

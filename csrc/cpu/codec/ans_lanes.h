@@ -219,7 +219,7 @@ constexpr ElementKernels kElementKernels{
     row_scale<Element>,
     {count<Scaled<Element>>, encode<Scaled<Element>>, decode<Scaled<Element>>},
     {count<Delta<Element>>, encode<Delta<Element>>, decode<Delta<Element>>},
-    {count_sparse<Delta<Element>>, encode_sparse<Delta<Element>>, decode_sparse<Delta<Element>>}};
+    kSparseLoops<Element>};
 
 constexpr LaneKernels kLaneKernels{
     {kElementKernels<uint8_t>, kElementKernels<uint16_t>, kElementKernels<uint32_t>}};

@@ -1,65 +1,8 @@
 #include "cpu/codec/ans_model.h"
 
+#include "cpu/codec/ans_numbers.h"
+
 namespace unweight::ans {
-namespace {
-
-constexpr unsigned kMaxNumberBits = 17;  // Of a number plus 1. A step between scales needs all.
-constexpr size_t kMaxNumberBytes = ceil_div(2 * kMaxNumberBits - 1, 8);
-
-// Writes numbers in the Exp-Golomb code.
-class NumberWriter {
- public:
-  explicit NumberWriter(uint8_t* out) : out_(out) {}
-
-  void write(uint32_t number) {
-    const unsigned zeros = 31 - __builtin_clz(number + 1);
-    const uint64_t rest = number + 1 - (uint32_t{1} << zeros);
-    pending_ |= (rest << 1 | 1) << (zeros + pending_bits_);
-    for (pending_bits_ += 2 * zeros + 1; pending_bits_ >= 8; pending_bits_ -= 8, pending_ >>= 8) {
-      *out_++ = pending_;
-    }
-  }
-
-  void write_step(int from, int to) { write(to > from ? 2 * (to - from) - 1 : 2 * (from - to)); }
-
-  uint8_t* finish() {
-    if (pending_bits_) *out_++ = pending_;
-    return out_;
-  }
-
- private:
-  uint8_t* out_;
-  uint64_t pending_ = 0;
-  unsigned pending_bits_ = 0;
-};
-
-class NumberReader {
- public:
-  NumberReader(const uint8_t* bytes, size_t size) : bytes_(bytes), size_(size) {}
-
-  uint32_t read() {
-    uint64_t window = 0;
-    const size_t at = cursor_bits_ / 8;
-    std::memcpy(&window, bytes_ + at, std::min(sizeof window, size_ - at));
-    window >>= cursor_bits_ % 8;
-    const unsigned zeros = __builtin_ctzll(window | uint64_t{1} << kMaxNumberBits);
-    cursor_bits_ += 2 * zeros + 1;
-    require(zeros < kMaxNumberBits && cursor_bits_ <= 8 * size_, "has a damaged table");
-    const uint32_t least = (uint32_t{1} << zeros) - 1;
-    return least + (window >> (zeros + 1) & least);
-  }
-
-  int read_step(int from) {
-    const int number = read();
-    return number % 2 ? from + (number + 1) / 2 : from - number / 2;
-  }
-
- private:
-  const uint8_t* bytes_;
-  size_t size_, cursor_bits_ = 0;
-};
-
-}  // namespace
 
 void check(const Header& header, size_t source_bytes) {
   require(header.width == 1 || header.width == 2 || header.width == 4, "has an unknown width");

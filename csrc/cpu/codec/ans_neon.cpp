@@ -42,13 +42,13 @@ UNWEIGHT_INLINE Lanes gather_near(const uint32_t* table, Lanes at, uint32_t) {
   return gather(table, at);
 }
 
-UNWEIGHT_INLINE Lanes pick(const uint32_t (&table)[kDeltaContexts], Lanes at) {
-  const Lanes bytes = at * 0x04040404 + 0x03020100;
-  return Lanes(vqtbl4q_u8(vld1q_u8_x4((const uint8_t*)table), uint8x16_t(bytes)));
-}
-
-UNWEIGHT_INLINE bool any_above(Lanes lanes, Lanes limits) {
-  return vmaxvq_u32(uint32x4_t(lanes > limits));
+UNWEIGHT_INLINE uint64_t bytes_equal(const uint8_t* bytes, uint8_t value) {
+  const uint8x16_t bits = vreinterpretq_u8_u64(vdupq_n_u64(0x8040201008040201));
+  const auto part = [&](size_t at) {
+    return vandq_u8(vceqq_u8(vld1q_u8(bytes + at), vdupq_n_u8(value)), bits);
+  };
+  const uint8x16_t sums = vpaddq_u8(vpaddq_u8(part(0), part(16)), vpaddq_u8(part(32), part(48)));
+  return vgetq_lane_u64(vreinterpretq_u64_u8(vpaddq_u8(sums, sums)), 0);
 }
 
 // A bit for each true lane, and above those four, their count.

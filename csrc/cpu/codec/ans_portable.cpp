@@ -30,15 +30,18 @@ UNWEIGHT_INLINE Lanes gather_near(const uint32_t* table, Lanes at, uint32_t) {
   return gather(table, at);
 }
 
-// The same, from a table with an entry for each context of a `delta` chunk.
-UNWEIGHT_INLINE Lanes pick(const uint32_t (&table)[kDeltaContexts], Lanes at) {
-  return gather(table, at);
-}
-
-// Whether any lane is above its limit.
-UNWEIGHT_INLINE bool any_above(Lanes lanes, Lanes limits) {
-  const Signed is_above = lanes > limits;
-  return is_above[0] | is_above[1] | is_above[2] | is_above[3];
+// A bit for each of 64 bytes, from the lowest, which is set if it has that value.
+UNWEIGHT_INLINE uint64_t bytes_equal(const uint8_t* bytes, uint8_t value) {
+  using Bytes = uint8_t __attribute__((vector_size(16)));
+  uint64_t bits = 0;
+  UNWEIGHT_UNROLL
+  for (size_t at = 0; at < 64; at += sizeof(Bytes)) {
+    const auto flags = (read_unaligned<Bytes>(bytes + at) == value) & 1;
+    const auto halves = read_unaligned<std::array<uint64_t, 2>>(&flags);
+    constexpr uint64_t kToTopByte = 0x0102040810204080;  // Moves bit 8i to bit 56 + i.
+    bits |= (halves[0] * kToTopByte >> 56 | halves[1] * kToTopByte >> 56 << 8) << at;
+  }
+  return bits;
 }
 
 // Moves the low word of each state whose high word is at least its limit to the stack, in the

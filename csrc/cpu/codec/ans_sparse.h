@@ -1,130 +1,186 @@
-// The loops for a `delta` chunk in which few elements changed. ans_lanes.h includes it.
+// The loops that select the elements of a `sparse` chunk. ans_lanes.h includes it.
 //
-// They write and read the same bytes as the general loops. A group of unchanged elements is all
-// symbol 0, which owns the first slots and has no extra bits, so it needs only that symbol's
-// frequency in each context. Any other group, and one that moves a word, takes the general path.
+// They take a round of 64 elements at a time, and keep a set of its elements in the bits of a word.
 
-template <class Model>
-void count_sparse(const Header& header, const uint8_t* values, const uint8_t* guides, size_t rounds,
-                  size_t round_stride, Counts* counts) {
-  using Element = typename Model::Element;
-  // Each lane has a byte for each context, to count the unchanged elements in.
-  constexpr size_t kTallies = kDeltaContexts / sizeof(uint32_t);
-  constexpr size_t kRoundsToFill = UINT8_MAX / (kLanes / kVectorLanes);
-  const Model model(header);
-  for (size_t round = 0; round < rounds;) {
-    Lanes tallies[kTallies]{};
-    for (size_t done = 0; done < kRoundsToFill && round < rounds; ++done, round += round_stride) {
-      for (size_t lane = 0; lane < kLanes; lane += kVectorLanes) {
-        const size_t at = (round * kLanes + lane) * sizeof(Element);
-        const Lanes value = widen(values + at, Element{}), guide = widen(guides + at, Element{});
-        const Lanes context = model.context(guide);
-        if (any_above(value ^ guide, Lanes{})) {
-          const Lanes symbol = model.split(model.key(value), guide).symbol;
-          for (size_t i = 0; i < kVectorLanes; ++i) ++counts[context[i]][symbol[i]];
-          continue;
-        }
-        const Lanes one = repeat(1) << context % 4 * 8;
-        UNWEIGHT_UNROLL
-        for (uint32_t t = 0; t < kTallies; ++t) {
-          tallies[t] = context / 4 == t ? tallies[t] + one : tallies[t];
-        }
-      }
-    }
+// A chunk's elements by rounds. The last is padded with zeros.
+template <class Element>
+class Rounds {
+ public:
+  UNWEIGHT_INLINE Rounds(const uint8_t* elements, size_t count)
+      : elements_(elements), whole_(count / kLanes), rest_(count % kLanes) {
+    __builtin_memcpy(last_, elements + whole_ * sizeof last_, rest_ * sizeof(Element));
+  }
+
+  UNWEIGHT_INLINE size_t count() const { return whole_ + (rest_ > 0); }
+  UNWEIGHT_INLINE const uint8_t* operator[](size_t round) const {
+    return round < whole_ ? elements_ + round * sizeof last_ : last_;
+  }
+  UNWEIGHT_INLINE uint64_t unpadded(size_t round) const {
+    return round < whole_ ? ~uint64_t{0} : (uint64_t{1} << rest_) - 1;
+  }
+
+  // The processor's own prefetcher stops at the end of each page.
+  UNWEIGHT_INLINE void prefetch_after(size_t round) const {
+    constexpr size_t kAheadBytes = 2048;
     UNWEIGHT_UNROLL
-    for (uint32_t context = 0; context < kDeltaContexts; ++context) {
-      const Lanes tally = tallies[context / 4] >> context % 4 * 8 & UINT8_MAX;
-      uint32_t sum = 0;
-      for (size_t i = 0; i < kVectorLanes; ++i) sum += tally[i];
-      counts[context][0] += sum;
+    for (size_t line = 0; line < sizeof last_; line += kCacheLineBytes) {
+      prefetch(elements_, round * sizeof last_ + kAheadBytes + line);
     }
   }
+
+ private:
+  const uint8_t* elements_;
+  size_t whole_, rest_;
+  uint8_t last_[kLanes * sizeof(Element)]{};
+};
+
+template <class Element>
+UNWEIGHT_INLINE Element element_at(const uint8_t* elements, size_t index) {
+  return read_unaligned<Element>(elements + index * sizeof(Element));
 }
 
-template <class Model>
-void encode_sparse(const Header& header, const uint32_t* table, const uint8_t* values,
-                   const uint8_t* guides, size_t rounds, Stream& stream, uint8_t* stack) {
-  using Element = typename Model::Element;
-  const Model model(header);
-  uint32_t frequencies[kDeltaContexts];
-  for (size_t context = 0; context < kDeltaContexts; ++context) {
-    const uint32_t entry = table[context * kSymbols];
-    frequencies[context] = entry & kIsEscaped ? 0 : entry >> kSlotBits & (2 * kSlots - 1);
-  }
-  Lanes states[kGroups][kGroupVectors];
-  __builtin_memcpy(states, stream.states, sizeof states);
-  uint8_t* top = stack + stream.words * sizeof(uint16_t);
-  for (size_t round = rounds; round--;) {
-    UNWEIGHT_UNROLL
-    for (size_t done = 0; done < kGroups; ++done) {
-      const size_t group = kGroups - 1 - done;
-      const size_t start = (round * kLanes + group * kGroupLanes) * sizeof(Element);
-      Lanes* const state = states[group];
-      Lanes frequency[kGroupVectors];
-      bool is_general = false;
-      UNWEIGHT_UNROLL
-      for (size_t v = 0; v < kGroupVectors; ++v) {
-        const size_t at = start + v * kVectorLanes * sizeof(Element);
-        const Lanes guide = widen(guides + at, Element{});
-        frequency[v] = pick(frequencies, model.context(guide));
-        is_general |= any_above(widen(values + at, Element{}) ^ guide, Lanes{});
-        is_general |= any_above((state[v] >> (2 * kWordBits - kSlotBits)) + 1, frequency[v]);
-      }
-      if (__builtin_expect(is_general, 0)) {
-        Pushes pushes[kGroupVectors];
-        prepare<kGroupVectors>(model, table, values + start, guides + start, pushes);
-        encode_group<Element>(pushes, state, top);
-        continue;
-      }
-      UNWEIGHT_UNROLL
-      for (size_t v = 0; v < kGroupVectors; ++v)
-        state[v] = advance(state[v], frequency[v], Lanes{});
-    }
-  }
-  __builtin_memcpy(stream.states, states, sizeof states);
-  stream.words = (top - stack) / sizeof(uint16_t);
+template <class Element>
+UNWEIGHT_INLINE uint8_t exponent_of(Element element, unsigned mantissa_bits) {
+  // The mask tells the compiler that the shift fits lanes of the element's own width.
+  return Element(element & Element(~Element{0}) >> 1) >> (mantissa_bits & (8 * sizeof element - 1));
 }
 
-// If `values` are the guides themselves, the unchanged groups are not written at all.
-template <class Model>
-void decode_sparse(const Header& header, const uint32_t* table, uint8_t* values,
-                   const uint8_t* guides, size_t rounds, Stream& stream, const uint8_t* stack) {
-  using Element = typename Model::Element;
-  const Model model(header);
-  uint32_t frequencies[kDeltaContexts];
-  for (size_t context = 0; context < kDeltaContexts; ++context) {
-    const uint32_t entry = table[context << kSlotBits];
-    frequencies[context] = entry >> 2 * kSlotBits ? 0 : (entry & (kSlots - 1)) + 1;
+template <class Element>
+UNWEIGHT_INLINE uint64_t differing(const uint8_t* a, const uint8_t* b) {
+  uint8_t differs[kLanes];
+  for (size_t i = 0; i < kLanes; ++i) {
+    differs[i] = element_at<Element>(a, i) != element_at<Element>(b, i);
   }
-  if (values != guides) __builtin_memcpy(values, guides, rounds * kLanes * sizeof(Element));
-  Lanes states[kGroups][kGroupVectors];
-  __builtin_memcpy(states, stream.states, sizeof states);
-  ptrdiff_t words = stream.words;
-  for (size_t round = 0; round < rounds; ++round) {
-    UNWEIGHT_UNROLL
-    for (size_t group = 0; group < kGroups; ++group) {
-      const size_t start = (round * kLanes + group * kGroupLanes) * sizeof(Element);
-      Lanes* const state = states[group];
-      Lanes next[kGroupVectors];
-      bool is_general = false;
-      UNWEIGHT_UNROLL
-      for (size_t v = 0; v < kGroupVectors; ++v) {
-        const Lanes guide = widen(guides + start + v * kVectorLanes * sizeof(Element), Element{});
-        const Lanes frequency = pick(frequencies, model.context(guide));
-        const Lanes slot = state[v] & (kSlots - 1);
-        next[v] = frequency * (state[v] >> kSlotBits) + slot;
-        is_general |= any_above(slot + 1, frequency);
-        is_general |= any_above(repeat(kFirstState), next[v]);
-      }
-      if (__builtin_expect(is_general, 0)) {
-        look_up_group(model, table, guides + start, state, next);
-        decode_group(model, next, values + start, guides + start, state, stack, words);
-        continue;
-      }
-      UNWEIGHT_UNROLL
-      for (size_t v = 0; v < kGroupVectors; ++v) state[v] = next[v];
+  return ~bytes_equal(differs, 0);
+}
+
+// The exponents of a round.
+template <class Element>
+struct Exponents {
+  UNWEIGHT_INLINE Exponents(const uint8_t* elements, unsigned mantissa_bits) {
+    for (size_t i = 0; i < kLanes; ++i) {
+      bytes[i] = exponent_of(element_at<Element>(elements, i), mantissa_bits);
     }
   }
-  __builtin_memcpy(stream.states, states, sizeof states);
-  stream.words = words;
+
+  UNWEIGHT_INLINE uint64_t equal(uint8_t exponent) const { return bytes_equal(bytes, exponent); }
+  UNWEIGHT_INLINE uint64_t below(uint8_t exponent) const {
+    uint8_t clipped[kLanes];
+    for (size_t i = 0; i < kLanes; ++i) clipped[i] = bytes[i] < exponent ? bytes[i] : exponent;
+    return ~bytes_equal(clipped, exponent);
+  }
+
+  uint8_t bytes[kLanes];
+};
+
+// Calls `take(place, lane)` for each lane of the set, with places from `first` on, and returns the
+// next place. Whole batches spare most mispredictions, and their spare calls are for lane 63.
+template <class Take>
+UNWEIGHT_INLINE size_t take_each(uint64_t set, size_t first, Take take) {
+  const size_t end = first + __builtin_popcountll(set);
+  for (; first < end; first += kSelectionBatch) {
+    UNWEIGHT_UNROLL
+    for (size_t i = 0; i < kSelectionBatch; ++i, set &= set - 1) {
+      take(first + i, __builtin_ctzll(set | uint64_t{1} << 63));
+    }
+  }
+  return end;
 }
+
+template <class Element>
+size_t find_changes(const uint8_t* source, const uint8_t* base, size_t count, uint32_t* positions,
+                    size_t most) {
+  const Rounds<Element> ours(source, count), theirs(base, count);
+  size_t found = 0;
+  for (size_t round = 0; round < ours.count() && found <= most; ++round) {
+    ours.prefetch_after(round);
+    theirs.prefetch_after(round);
+    uint64_t set = differing<Element>(ours[round], theirs[round]);
+    // Few rounds have over two changes, so those are noted without a branch.
+    const size_t end = found + __builtin_popcountll(set);
+    UNWEIGHT_UNROLL
+    for (size_t i = 0; i < 2; ++i, set &= set - 1) {
+      positions[found++] = round * kLanes + __builtin_ctzll(set | uint64_t{1} << 63);
+    }
+    for (; set; set &= set - 1) positions[found++] = round * kLanes + __builtin_ctzll(set);
+    found = end;
+  }
+  return found;
+}
+
+template <class Element>
+size_t select_changed(const Header& header, const uint8_t* source, const uint8_t* base,
+                      const uint64_t* changed, Selection& selection, Selected out, size_t most) {
+  const Rounds<Element> ours(source, header.elements), theirs(base, header.elements);
+  const uint8_t mantissa_bits = header.mantissa_bits, threshold = selection.threshold;
+  const size_t list_count = selection.lists.size();
+  uint8_t exponents_listed[kMaxLists];
+  uint32_t seen[kMaxLists]{};
+  for (size_t l = 0; l < list_count; ++l) exponents_listed[l] = selection.lists[l].exponent;
+  size_t count = 0;
+  for (size_t round = 0; round < ours.count() && count <= most; ++round) {
+    ours.prefetch_after(round);
+    theirs.prefetch_after(round);
+    const uint8_t *const our = ours[round], *const their = theirs[round];
+    const Exponents<Element> exponents(their, mantissa_bits);
+    const uint64_t small = exponents.below(threshold) & ours.unpadded(round);
+    uint64_t selected = small;
+    for (size_t l = 0; l < list_count; ++l) {
+      const uint64_t members = exponents.equal(exponents_listed[l]);
+      for (uint64_t set = members & changed[round]; set; set &= set - 1) {
+        const uint64_t lowest = set & -set;
+        selection.lists[l].ranks.push_back(seen[l] + __builtin_popcountll(members & (lowest - 1)));
+        selected |= lowest;
+      }
+      seen[l] += __builtin_popcountll(members);
+    }
+    count = take_each(selected, count, [&](size_t place, size_t lane) {
+      out.positions[place] = round * kLanes + lane;
+      write_unaligned(out.values + place * sizeof(Element), element_at<Element>(our, lane));
+      write_unaligned(out.guides + place * sizeof(Element), element_at<Element>(their, lane));
+    });
+  }
+  return count;
+}
+
+template <class Element>
+size_t select_listed(const Header& header, const uint8_t* base, const Selection& selection,
+                     Selected out, size_t most) {
+  struct Cursor {
+    const uint32_t* rank;
+    uint32_t seen;
+    uint8_t exponent;
+  } cursors[kMaxLists];
+  const Rounds<Element> theirs(base, header.elements);
+  const uint8_t mantissa_bits = header.mantissa_bits, threshold = selection.threshold;
+  const size_t list_count = selection.lists.size();
+  for (size_t l = 0; l < list_count; ++l) {
+    cursors[l] = {selection.lists[l].ranks.data(), 0, selection.lists[l].exponent};
+  }
+  size_t count = 0;
+  for (size_t round = 0; round < theirs.count() && count <= most; ++round) {
+    theirs.prefetch_after(round);
+    const uint8_t* const their = theirs[round];
+    const Exponents<Element> exponents(their, mantissa_bits);
+    uint64_t selected = exponents.below(threshold);
+    for (size_t l = 0; l < list_count; ++l) {
+      Cursor& cursor = cursors[l];
+      uint64_t members = exponents.equal(cursor.exponent);
+      const uint32_t end = cursor.seen + __builtin_popcountll(members);
+      for (; *cursor.rank < end; ++cursor.rank) {
+        for (; cursor.seen < *cursor.rank; ++cursor.seen) members &= members - 1;
+        selected |= members & -members;
+      }
+      cursor.seen = end;
+    }
+    count = take_each(selected & theirs.unpadded(round), count, [&](size_t place, size_t lane) {
+      out.positions[place] = round * kLanes + lane;
+      write_unaligned(out.guides + place * sizeof(Element), element_at<Element>(their, lane));
+    });
+  }
+  return count;
+}
+
+template <class Element>
+constexpr SparseLoops kSparseLoops{find_changes<Element>, select_changed<Element>,
+                                   select_listed<Element>};
