@@ -88,15 +88,20 @@ class XorZstd:
 
 
 class Unweight:
+    """Like the peer, it updates one copy in place: what it returns is dropped before a step."""
+
     def __init__(self, folder: Path, first: Weights) -> None:
         self.send = unweight.WeightSender(folder).send
         self._receiver = unweight.WeightReceiver()
-        self._weights = self._receiver.receive(self.send(first))
+        self._weights: Weights = {}
+        self.receive(self.send(first))
+        self.held()
 
     def receive(self, path: Path) -> None:
-        self._weights |= self._receiver.receive(path)
+        self._changed = self._receiver.receive(path)
 
     def held(self) -> list[Bytes]:
+        self._weights |= {name: self._changed.pop(name).clone() for name in list(self._changed)}
         return chunks(self._weights)
 
 
