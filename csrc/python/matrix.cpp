@@ -158,7 +158,7 @@ void bind_matrix(nb::module_& m) {
       .value("BYTE_EXPAND", coded::Decoder::kByteExpand);
   m.def("use_decoder",
         [](coded::Decoder most) { coded::decoder = std::min(most, coded::best_decoder()); });
-  m.def("max_tokens_in_registers", [] { return kernels().max_bf16_tokens_in_registers; });
+  m.def("are_panels_faster", [](size_t tokens) { return kernels().are_panels_faster(tokens); });
   nb::class_<Resident>(m, "Matrix")
       .def("__init__", construct_matrix, "payload"_a, "rows"_a, "columns"_a, "form"_a)
       .def_ro("rows", &Resident::rows)

@@ -102,7 +102,7 @@ void check_products(const Kernels& kernels, size_t rows, size_t columns, Form fo
     const Buffer& payload = payloads.emplace_back(m->payload(kernels, form));
     open.emplace_back(payload.data(), payload.size(), m->rows, m->columns, form);
   }
-  for (const size_t tokens : {1, 2, 3, 4, 7, 12, 13, 17, 35}) {
+  for (const size_t tokens : {1, 2, 3, 4, 7, 12, 13, 17, 23, 35, 48, 120}) {
     Floats x = normal(tokens * columns, 1), y(tokens * rows), z(x.size());
     kernels.multiply({{{&open[0]}, rows, tokens, {x.data()}, {y.data()}}}, 2, kernels);
     Floats gated = gate.times(x);

@@ -161,6 +161,16 @@ def test_any_number_of_threads_gives_the_same_bits(form, tokens):
     assert all(torch.equal(multiply(matrix, x, threads=n), alone) for n in (2, 3, 7))
 
 
+@pytest.mark.usefixtures("isa")
+@pytest.mark.parametrize("tokens", [1, 7, 8, 13, 16, 17, 24, 33, 48, 100, 120, 250, 273, 530])
+def test_panels_of_every_tiling_match_dense_and_treat_tokens_alike(tokens):
+    weight, x = uneven_weight(205, 333), torch.randn(tokens, 333)
+    x[-1] = x[0]
+    found = multiply(matrix_of(weight), x, kernel=2)
+    torch.testing.assert_close(found, x @ weight.float().T)
+    assert torch.equal(found[0], found[-1])
+
+
 @pytest.fixture(params=_native.Decoder)
 def each_decoder(request, isa):
     _native.use_decoder(request.param)

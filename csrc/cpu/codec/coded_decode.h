@@ -1,6 +1,6 @@
 // Reads the panels of coded_layout.h. Compiled once for each instruction set: see per_isa.h.
 //
-// With pdep, a cursor expands a run's planes in registers. Without it, a panel's ranks are rebuilt
+// With pdep, whole words of the planes are expanded. Without it, a panel's ranks are rebuilt
 // as bytes, from the last plane up, with a shuffle for each eight.
 
 namespace coded_decoder {
@@ -19,13 +19,13 @@ UNWEIGHT_INLINE void copy_low_bytes(const uint8_t* run, uint8_t* out) {
 #ifdef UNWEIGHT_HAS_PDEP
 #include "cpu/codec/coded_cursor.h"
 
-inline void transcode_with_pdep(Panel& panel, uint8_t* out) {
+inline void transcode_with_pdep(const Matrix& matrix, Panel& panel, uint8_t* out) {
   panel.use_table(in_index_order(panel.header.ranked_table));
-  PlaneReader reader(panel);
-  const uint8_t* const end = panel.runs + panel.run_count() * kRunBytes;
-  for (const uint8_t* run = panel.runs; run < end; run += kRunBytes, out += palette::kRunBytes) {
-    copy_low_bytes(run, out);
-    store(out + kRunWeights, codes_of(reader.next(run)));
+  const Scratch<uint8_t> scratch(Expander::scratch_bytes(matrix));
+  Expander expander(panel, scratch.data());
+  for (size_t run = 0; run < panel.run_count(); ++run, out += palette::kRunBytes) {
+    if (run % kGroupRuns == 0) expander.next(out + kRunWeights, palette::kRunBytes);
+    copy_low_bytes(panel.runs + run * kRunBytes, out);
   }
 }
 #endif
@@ -109,7 +109,11 @@ inline palette::Chunk transcode(const Matrix& matrix, size_t number, uint8_t* sc
   // This panel's side block, unless the last call has fetched it, and the next, of a like size.
   prefetch_to_l2({reinterpret_cast<uintptr_t>(panel.side), 2 * panel.header.side_bytes()});
 #ifdef UNWEIGHT_HAS_PDEP
-  (decoder == Decoder::kShuffles ? transcode_with_shuffles : transcode_with_pdep)(panel, scratch);
+  if (decoder == Decoder::kShuffles) {
+    transcode_with_shuffles(panel, scratch);
+  } else {
+    transcode_with_pdep(matrix, panel, scratch);
+  }
 #else
   transcode_with_shuffles(panel, scratch);
 #endif

@@ -6,44 +6,19 @@ using namespace palette;
 constexpr size_t kRunVectors = kRunWeights / kVectorBytes;
 constexpr size_t kCodeVectors = kRunVectors / 2;
 
-// A run's weights with their two bytes apart.
-struct Run {
-  BytePlanes parts[kRunVectors];
-};
-
 UNWEIGHT_INLINE Bytes load_lookup(const Chunk& chunk) {
   return repeat_table(chunk.high_byte_of_code);
 }
 
-UNWEIGHT_INLINE Bytes take_codes(Cursor& cursor, size_t vector) {
-  return load<Bytes>(cursor.run() + kRunWeights + vector * kVectorBytes);
+// One vector of a run that is not verbatim.
+UNWEIGHT_INLINE BytePlanes coded_part(const uint8_t* run, const uint8_t* codes, size_t part,
+                                      Bytes lookup) {
+  const Bytes pairs = load<Bytes>(codes + part % kCodeVectors * kVectorBytes);
+  return {load<Bytes>(run + part * kVectorBytes),
+          look_up(lookup, part < kCodeVectors ? pairs & 15 : pairs >> 4)};
 }
 
-// Any cursor serves for which there is a take_codes.
-template <class AnyCursor>
-UNWEIGHT_INLINE Run next_run(AnyCursor& cursor, Bytes lookup) {
-  Run run;
-  if (__builtin_expect(cursor.on_verbatim(), 0)) {
-    const uint8_t* const high = cursor.take_verbatim();
-    UNWEIGHT_UNROLL
-    for (size_t v = 0; v < kRunVectors; ++v) {
-      run.parts[v].high = load<Bytes>(high + v * kVectorBytes);
-    }
-  } else {
-    UNWEIGHT_UNROLL
-    for (size_t v = 0; v < kCodeVectors; ++v) {
-      const Bytes codes = take_codes(cursor, v);
-      run.parts[v].high = look_up(lookup, codes & 15);
-      run.parts[v + kCodeVectors].high = look_up(lookup, codes >> 4);
-    }
-  }
-  UNWEIGHT_UNROLL
-  for (size_t v = 0; v < kRunVectors; ++v) {
-    run.parts[v].low = load<Bytes>(cursor.run() + v * kVectorBytes);
-  }
-  cursor.advance();
-  return run;
-}
+#include "cpu/codec/palette_runs.h"
 
 UNWEIGHT_INLINE void store_run(const Run& run, uint8_t* weights) {
   UNWEIGHT_UNROLL

@@ -7,7 +7,7 @@ namespace unweight::palette {
 
 constexpr size_t kRunWeights = 64;
 // The run's low bytes, then its codes: weight i in a low nibble, weight i + 32 in the high one.
-constexpr size_t kRunBytes = kRunWeights + kRunWeights / 2;
+constexpr size_t kCodeBytes = kRunWeights / 2, kRunBytes = kRunWeights + kCodeBytes;
 constexpr size_t kTableEntries = 8;
 constexpr uint8_t kSignBit = 0x80;
 
@@ -81,8 +81,13 @@ class RunCursor {
 
   const Chunk& chunk() const { return *chunk_; }
   const uint8_t* run() const { return run_; }
+  const uint8_t* codes() const { return run_ + kRunWeights; }
   bool on_verbatim() const { return reinterpret_cast<uintptr_t>(run_) == next_verbatim_; }
-  void advance() { run_ += kStride; }
+  bool has_verbatim_within(size_t runs) const {
+    return next_verbatim_ - reinterpret_cast<uintptr_t>(run_) < runs * kStride;
+  }
+  // Call take_verbatim before stepping over a verbatim run.
+  void advance(size_t runs = 1) { run_ += runs * kStride; }
 
   // The high bytes of the verbatim run that the cursor stands on.
   const uint8_t* take_verbatim() {

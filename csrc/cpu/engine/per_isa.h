@@ -11,10 +11,6 @@ namespace engine {
 namespace widened {
 constexpr size_t kLaneColumns = 1;
 
-UNWEIGHT_INLINE Floats add_products(Floats a, Floats b, Floats sum) {
-  return multiply_add(a, b, sum);
-}
-
 #include "cpu/engine/block_product.h"
 }  // namespace widened
 

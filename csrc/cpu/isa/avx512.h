@@ -25,6 +25,11 @@ UNWEIGHT_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
   return Floats(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(sum)));
 }
 
+UNWEIGHT_INLINE Floats add_products(Floats a, Floats b, Floats sum) {
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
 UNWEIGHT_INLINE float sum_lanes(Floats floats) {
   const auto halves = read_unaligned<std::array<narrow::Floats, 2>>(&floats);
   return narrow::sum_lanes(halves[0] + halves[1]);
@@ -38,47 +43,28 @@ using namespace palette;
 
 constexpr size_t kRunVectors = 1;
 
-struct Run {
-  BytePlanes parts[kRunVectors];
-};
-
 UNWEIGHT_INLINE Bytes load_lookup(const Chunk& chunk) {
   return Bytes(_mm512_maskz_broadcast_i32x4(0xFFFF, load<__m128i>(chunk.high_byte_of_code)));
 }
 
-// A run's codes, one to a byte.
-UNWEIGHT_INLINE Bytes take_wide_codes(Cursor& cursor) {
+UNWEIGHT_INLINE Bytes look_up(Bytes table, Bytes codes) {
+  return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(codes)));
+}
+
+UNWEIGHT_INLINE BytePlanes coded_part(const uint8_t* run, const uint8_t* codes, size_t,
+                                      Bytes lookup) {
   // Both halves get all the codes. The lower keeps the low nibbles, and the upper the high ones.
-  const auto twice =
-      DoubleWords(_mm512_maskz_broadcast_i64x4(0xFF, load<__m256i>(cursor.run() + kRunWeights)));
-  return Bytes(twice >> DoubleWords{0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4}) & 15;
+  const auto twice = DoubleWords(_mm512_maskz_broadcast_i64x4(0xFF, load<__m256i>(codes)));
+  const DoubleWords shifts{0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4};
+  return {load<Bytes>(run), look_up(lookup, Bytes(twice >> shifts) & 15)};
 }
 
-UNWEIGHT_INLINE Bytes take_wide_codes(coded_decoder::Cursor& cursor) {
-  const coded_decoder::Planes planes = cursor.take_planes();
-  QuadWords codes{};
-  UNWEIGHT_UNROLL
-  for (uint64_t bit = 0; bit < 4; ++bit) {
-    const QuadWords turns = (bit - QuadWords{0, 1, 2, 3, 4, 5, 6, 7}) % 64;
-    const __m512i turned =
-        _mm512_maskz_rolv_epi64(0xFF, __m512i(QuadWords{} + planes.bits[bit]), __m512i(turns));
-    codes |= QuadWords(turned) & uint64_t{0x0101010101010101} << bit;
-  }
-  return Bytes(codes);
-}
+#include "cpu/codec/palette_runs.h"
 
-UNWEIGHT_INLINE Bytes take_wide_codes(coded_expander::Cursor& cursor) {
-  return cursor.take_codes();
-}
-
-template <class AnyCursor>
-UNWEIGHT_INLINE Run next_run(AnyCursor& cursor, Bytes lookup) {
-  Bytes high;
-  if (__builtin_expect(cursor.on_verbatim(), 0)) {
-    high = load<Bytes>(cursor.take_verbatim());
-  } else {
-    high = Bytes(_mm512_shuffle_epi8(__m512i(lookup), __m512i(take_wide_codes(cursor))));
-  }
+UNWEIGHT_INLINE Run next_run(coded_expander::Cursor& cursor, Bytes lookup) {
+  const Bytes high = __builtin_expect(cursor.on_verbatim(), 0)
+                         ? load<Bytes>(cursor.take_verbatim())
+                         : look_up(lookup, cursor.take_codes());
   const Bytes low = load<Bytes>(cursor.run());
   cursor.advance();
   return {{{low, high}}};

@@ -9,7 +9,8 @@ UNWEIGHT_INLINE Floats operand(WordPair words, size_t number) {
 }
 
 UNWEIGHT_INLINE Floats add_products(Floats a, Floats b, Floats sum) {
-  return Floats(_mm512_dpbf16_ps(__m512(sum), __m512bh(a), __m512bh(b)));
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
 }
 
 #include "cpu/matmul/matmul.h"
@@ -26,4 +27,4 @@ inline void multiply_paired(const std::vector<Product>& products, size_t threads
 #include "cpu/engine/avx512_bf16.h"
 
 constexpr Kernels kBf16Kernels{kCodecKernels, kBf16EngineKernels, "avx512_bf16", multiply_paired,
-                               paired::kMaxTokensInRegisters};
+                               paired::are_panels_faster};

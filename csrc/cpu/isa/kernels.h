@@ -11,7 +11,7 @@ namespace unweight {
 struct Kernels : CodecKernels, EngineKernels {
   const char* name;
   void (*multiply)(const std::vector<Product>& products, size_t threads, const Kernels& kernels);
-  size_t max_bf16_tokens_in_registers;
+  bool (*are_panels_faster)(size_t bf16_tokens);
 };
 
 // Writes rows of a palette::Matrix or a RowReader as dense BF16.

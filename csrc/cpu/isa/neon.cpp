@@ -42,6 +42,10 @@ UNWEIGHT_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
   return Floats(vfmaq_f32(float32x4_t(sum), float32x4_t(a), float32x4_t(b)));
 }
 
+UNWEIGHT_INLINE Floats add_products(Floats a, Floats b, Floats sum) {
+  return multiply_add(a, b, sum);
+}
+
 UNWEIGHT_INLINE float sum_lanes(Floats floats) { return vaddvq_f32(float32x4_t(floats)); }
 
 #include "cpu/codec/per_isa.h"

@@ -15,10 +15,6 @@ UNWEIGHT_INLINE Floats operand(WordPair words, size_t number) {
   return Floats(number % 2 ? pairs & 0xFFFF0000 : pairs << 16);
 }
 
-UNWEIGHT_INLINE Floats add_products(Floats a, Floats b, Floats sum) {
-  return multiply_add(a, b, sum);
-}
-
 #include "cpu/matmul/matmul.h"
 }  // namespace widened
 
@@ -27,4 +23,4 @@ inline void multiply(const std::vector<Product>& products, size_t threads, const
 }
 
 constexpr Kernels kKernels{kCodecKernels, kEngineKernels, kName, multiply,
-                           widened::kMaxTokensInRegisters};
+                           widened::are_panels_faster};

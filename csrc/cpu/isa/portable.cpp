@@ -75,6 +75,11 @@ UNWEIGHT_INLINE Floats broadcast(const float* value) {
 
 UNWEIGHT_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + sum; }
 
+// The same for a long-lived sum, which should stay in its register.
+UNWEIGHT_INLINE Floats add_products(Floats a, Floats b, Floats sum) {
+  return multiply_add(a, b, sum);
+}
+
 UNWEIGHT_INLINE float sum_lanes(Floats floats) {
   return (floats[0] + floats[2]) + (floats[1] + floats[3]);
 }

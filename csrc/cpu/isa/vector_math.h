@@ -2,6 +2,11 @@
 
 UNWEIGHT_INLINE Floats splat(float value) { return broadcast(&value); }
 
+// Two neighbouring floats, repeated.
+UNWEIGHT_INLINE Floats broadcast_pair(const float* pair) {
+  return Floats(QuadWords{} + read_unaligned<uint64_t>(pair));
+}
+
 // Loads kVectorFloats BF16 values.
 UNWEIGHT_INLINE Floats widen(const uint16_t* from) {
   using HalfWords = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
@@ -18,21 +23,27 @@ struct Square {
   Floats rows[kVectorFloats];
 };
 
+constexpr auto kLanes = std::make_integer_sequence<uint32_t, kVectorFloats>{};
+
+// In each 2 * kSize lanes, exchanges the upper half of `a` with the lower half of `b`.
+template <uint32_t kSize, uint32_t... kLane>
+UNWEIGHT_INLINE void swap_lanes(Floats& a, Floats& b, std::integer_sequence<uint32_t, kLane...>) {
+  constexpr uint32_t kSecond = kVectorFloats;
+  const Floats lower =
+      UNWEIGHT_SHUFFLE(DoubleWords, a, b, (kLane & kSize ? kSecond + kLane - kSize : kLane)...);
+  b = UNWEIGHT_SHUFFLE(DoubleWords, a, b, (kLane & kSize ? kSecond + kLane : kLane + kSize)...);
+  a = lower;
+}
+
 // Exchanges the two blocks off the diagonal in each square of twice kSize, and then in smaller
 // ones.
-template <uint32_t kSize, uint32_t... kLane>
-UNWEIGHT_INLINE void swap_blocks(Square& square, std::integer_sequence<uint32_t, kLane...> lanes) {
-  constexpr uint32_t kSecond = kVectorFloats;
+template <uint32_t kSize>
+UNWEIGHT_INLINE void swap_blocks(Square& square) {
   UNWEIGHT_UNROLL
   for (size_t i = 0; i < kVectorFloats; ++i) {
-    if (i & kSize) continue;
-    const Floats a = square.rows[i], b = square.rows[i + kSize];
-    square.rows[i] =
-        UNWEIGHT_SHUFFLE(DoubleWords, a, b, (kLane & kSize ? kSecond + kLane - kSize : kLane)...);
-    square.rows[i + kSize] =
-        UNWEIGHT_SHUFFLE(DoubleWords, a, b, (kLane & kSize ? kSecond + kLane : kLane + kSize)...);
+    if (!(i & kSize)) swap_lanes<kSize>(square.rows[i], square.rows[i + kSize], kLanes);
   }
-  if constexpr (kSize > 1) swap_blocks<kSize / 2>(square, lanes);
+  if constexpr (kSize > 1) swap_blocks<kSize / 2>(square);
 }
 
 // The transpose of the square whose rows begin `stride` apart.
@@ -40,7 +51,7 @@ UNWEIGHT_INLINE Square load_transposed(const float* from, size_t stride) {
   Square square;
   UNWEIGHT_UNROLL
   for (size_t i = 0; i < kVectorFloats; ++i) square.rows[i] = load<Floats>(from + i * stride);
-  swap_blocks<kVectorFloats / 2>(square, std::make_integer_sequence<uint32_t, kVectorFloats>{});
+  swap_blocks<kVectorFloats / 2>(square);
   return square;
 }
 
@@ -57,8 +68,7 @@ template <size_t kCount, uint32_t kSize = kVectorFloats / 2>
 UNWEIGHT_INLINE void fold_all(Floats* vectors) {
   UNWEIGHT_UNROLL
   for (size_t i = 0; i < kCount; i += 2) {
-    vectors[i / 2] = fold<kSize>(vectors[i], vectors[std::min(i + 1, kCount - 1)],
-                                 std::make_integer_sequence<uint32_t, kVectorFloats>{});
+    vectors[i / 2] = fold<kSize>(vectors[i], vectors[std::min(i + 1, kCount - 1)], kLanes);
   }
   if constexpr (kSize > 1) fold_all<ceil_div(kCount, 2), kSize / 2>(vectors);
 }

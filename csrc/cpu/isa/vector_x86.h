@@ -49,6 +49,12 @@ UNWEIGHT_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
   return _mm256_fmadd_ps(a, b, sum);
 }
 
+// Given the intrinsic, GCC moves the sums from register to register, and even spills one.
+UNWEIGHT_INLINE Floats add_products(Floats a, Floats b, Floats sum) {
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
 UNWEIGHT_INLINE float sum_lanes(Floats floats) {
   __m128 sum = _mm256_castps256_ps128(floats) + _mm256_extractf128_ps(floats, 1);
   sum += _mm_movehl_ps(sum, sum);

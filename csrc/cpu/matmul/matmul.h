@@ -15,12 +15,15 @@ constexpr size_t kWaveFloats = 512 << 10;
 // A stream is slow to start and threads differ in speed, so tasks begin large and then shrink.
 constexpr size_t kMinTaskBytes = 32 << 10;
 constexpr size_t kMaxTaskBytes = 4 << 20;
-// Beyond this, panels are usually faster. They round the tokens up to whole vectors.
-constexpr size_t kMaxTokensInRegisters =
-    kLaneColumns == 2 ? 32 : std::max<size_t>(12, kVectorFloats * 3 / 2);
+
+// Panels rebuild a weight once for all the tokens, but round those up to whole vectors.
+inline bool are_panels_faster(size_t tokens) {
+  return tokens > (kLaneColumns == 2 ? 32 : 12) &&
+         5 * round_up(tokens, kVectorFloats) <= 7 * tokens;
+}
 
 inline bool uses_panels(const Product& product) {
-  if (product.matmul == Matmul::kByTokens) return product.tokens > kMaxTokensInRegisters;
+  if (product.matmul == Matmul::kByTokens) return are_panels_faster(product.tokens);
   return product.matmul == Matmul::kPanels;
 }
 
@@ -49,8 +52,8 @@ inline size_t rows_per_task(const Pass& pass, size_t rows_left, size_t bytes_lef
   const size_t unit = product.weights.matrix->row_unit();
   if (uses_panels(product)) {
     // A short matrix gets shorter panels, so that every thread has a few.
-    const size_t rows = std::min(in_panels::best_rows(pass.tokens),
-                                 ceil_div(wave_bytes / row_bytes(product), 4 * threads));
+    const size_t rows =
+        std::min(kMaxPanelRows, ceil_div(wave_bytes / row_bytes(product), 4 * threads));
     return round_up(std::max<size_t>(rows, 1), std::max(in_panels::kTileRows, unit));
   }
   const size_t task_bytes =
@@ -72,7 +75,9 @@ inline void run(const Task& task, Extent next, const Kernels& kernels) {
     const size_t row = weights.first + task.first_row;
     if (uses_panels(product)) {
       RowReader reader(*weights.matrix, kernels, task.rows);
-      return in_panels::multiply(pass, reader, row, task.rows, {out, stride}, after);
+      const auto multiply =
+          in_panels::has_narrow_tiles(pass) ? in_panels::multiply<2> : in_panels::multiply<1>;
+      return multiply(pass, reader, row, task.rows, {out, stride}, after);
     }
     in_registers::multiply(pass, *weights.matrix, kernels, row, task.rows, {out, stride}, after);
   };
@@ -121,14 +126,15 @@ inline void run_all(const std::vector<Task>& tasks, size_t bytes_left, size_t th
 
 inline bool share_activations(const Pass& a, const Pass& b) {
   const Product &p = *a.product, &q = *b.product;
-  return a.first_token == b.first_token && a.tokens == b.tokens && p.input.data == q.input.data &&
+  return a.first_token == b.first_token && p.tokens == q.tokens && p.input.data == q.input.data &&
          p.input_rows == q.input_rows && p.columns() == q.columns() &&
          uses_panels(p) == uses_panels(q);
 }
 
 inline size_t activation_floats(const Pass& pass) {
-  const size_t tokens =
-      uses_panels(*pass.product) ? round_up(pass.tokens, kVectorFloats) : pass.tokens;
+  const size_t tokens = uses_panels(*pass.product)
+                            ? round_up(pass.tokens, in_panels::tile_tokens(pass))
+                            : pass.tokens;
   return tokens * pass.product->runs_per_row() * kRunLanes;
 }
 
@@ -153,7 +159,10 @@ inline bool run_wave(Pass* begin, Pass* end, size_t floats, size_t threads,
     for (size_t tile = 0; tile < in_panels::tiles(*pass); ++tile) tiles.emplace_back(pass, tile);
   }
   parallel_for(tiles.size(), threads, [&](size_t i, size_t) {
-    if (!in_panels::gather_tile(*tiles[i].first, tiles[i].second)) fits = false;
+    const auto [pass, tile] = tiles[i];
+    const auto gather =
+        in_panels::has_narrow_tiles(*pass) ? in_panels::gather_tile<2> : in_panels::gather_tile<1>;
+    if (!gather(*pass, tile)) fits = false;
   });
   if (!fits) return false;
 
@@ -179,7 +188,7 @@ inline bool try_multiply(const std::vector<Product>& products, size_t threads,
   for (const Product& product : products) {
     if (!product.tokens || !product.rows) continue;
     const size_t step = round_up(ceil_div(product.tokens, ceil_div(product.tokens, kPassTokens)),
-                                 in_panels::kTileTokens);
+                                 in_panels::kTileLanes);
     for (size_t first = 0; first < product.tokens; first += step) {
       passes.push_back({&product, first, std::min(step, product.tokens - first), nullptr});
     }

@@ -1,45 +1,57 @@
 // The matmul for up to four tokens, straight from a Huffman-resident matrix's planes.
 // Part of registers.h.
 
+// Fetches the next panel while this one is multiplied, as the processor's own prefetcher does not
+// keep up with that loop.
+class NextPanel {
+ public:
+  // The next side block follows this panel's, and is about as large.
+  NextPanel(const coded::Panel& panel, uintptr_t runs)
+      : runs_(runs),
+        side_(reinterpret_cast<uintptr_t>(panel.side) + panel.header.side_bytes()),
+        stream_bytes_(ceil_div(panel.run_count(), kRequestRuns) * kCacheLineBytes),
+        side_step_bytes_(ceil_div(panel.header.side_bytes() * kRequestRuns, panel.run_count())) {}
+
+  UNWEIGHT_INLINE void operator()(const uint8_t* run) {
+    if (reinterpret_cast<uintptr_t>(run) % kCacheLineBytes >= kCacheLineBytes / kRequestRuns)
+      return;
+    UNWEIGHT_UNROLL
+    for (size_t s = 0; s < kStreams; ++s) prefetch_to_l2({runs_ + s * stream_bytes_, 1});
+    runs_ += kCacheLineBytes;
+    prefetch_to_l2({side_ += side_step_bytes_, 1});
+  }
+
+ private:
+  // Four runs fill five lines, so just one of them begins in a line's first quarter. That one asks
+  // for a line of each of five streams, which keep more reads in flight than one stream does.
+  static constexpr size_t kRequestRuns = 4, kStreams = 5;
+  static_assert(kRequestRuns * coded::kRunBytes == kStreams * kCacheLineBytes);
+
+  uintptr_t runs_, side_;
+  size_t stream_bytes_, side_step_bytes_;
+};
+
 template <size_t kTokens, class PlaneCursor>
 void multiply_planes(const float* activations, const coded::Matrix& matrix, size_t row,
                      size_t end_row, Sums out, Extent after) {
-  // The processor's own prefetcher does not keep up with this loop, so it asks from far ahead.
-  constexpr size_t kAheadBytes = 8 << 10;
   const float* const activations_end = activations + matrix.runs_per_row * kTokens * kRunLanes;
-  const auto address_of = [&](size_t row) {
-    return reinterpret_cast<uintptr_t>(matrix.payload + matrix.row_offset(row));
-  };
-  const uintptr_t end = address_of(end_row);
   const Scratch<uint8_t> scratch(PlaneCursor::scratch_bytes(matrix));
-  uintptr_t fetched = 0;  // How far the side blocks have been asked for.
-  for (size_t number = row / matrix.panel_rows; row < end_row; ++number) {
+  const size_t first_number = row / matrix.panel_rows;
+  for (size_t number = first_number; row < end_row; ++number) {
     coded::Panel panel = matrix.panel(number);
     panel.use_table(coded::in_index_order(panel.header.ranked_table));
-    // Each row fetches its share of the next side block, which is about as large as this one.
-    const size_t side_bytes = panel.header.side_bytes();
-    const size_t share_bytes = round_up(side_bytes / matrix.panel_rows + 1, kCacheLineBytes);
-    const auto side = reinterpret_cast<uintptr_t>(panel.side), side_end = side + side_bytes;
-    const bool is_first = !fetched;
-    fetched = std::max(fetched, side);
-    if (fetched < side_end) prefetch_to_l2({fetched, side_end - fetched});
-    if (is_first) prefetch_to_l2({address_of(row), kAheadBytes});
-    fetched = side_end;
+    if (number == first_number) {
+      prefetch_to_l2({reinterpret_cast<uintptr_t>(panel.side), panel.header.side_bytes()});
+    }
     prefetch(matrix.payload, matrix.header_offset(number + 2));
+    const auto following =
+        reinterpret_cast<uintptr_t>(matrix.payload + matrix.row_offset(panel.end_row));
+    NextPanel next(panel, panel.end_row >= end_row && after.address ? after.address : following);
 
     const Bytes lookup = load_lookup(panel);
     PlaneCursor cursors[] = {{panel, row, scratch.data()}};
     for (const size_t last = std::min(end_row, panel.end_row); row < last; ++row, ++out.data) {
-      if (fetched < side_end + side_bytes) {
-        prefetch_to_l2({fetched, share_bytes});
-        fetched += share_bytes;
-      }
-      const bool is_near_end = reinterpret_cast<uintptr_t>(cursors[0].run()) + kAheadBytes >= end;
-      const size_t ahead = kAheadBytes + (is_near_end && after.address ? after.address - end : 0);
-      const auto prefetch_for = [ahead](const uint8_t* run) __attribute__((always_inline)) {
-        prefetch_to_l2({reinterpret_cast<uintptr_t>(run) + ahead, coded::kRunBytes});
-      };
-      multiply_rows<kTokens>(activations, activations_end, cursors, lookup, prefetch_for, out, 0);
+      multiply_rows<kTokens>(activations, activations_end, cursors, lookup, next, out, 0);
     }
   }
 }

@@ -15,7 +15,7 @@ constexpr size_t kBlockBytes = 48 << 10;
 constexpr size_t kMaxStreams = 4;
 constexpr size_t streams_for(size_t tokens) {
   if (kLaneColumns == 2) return tokens > 2 ? kMaxStreams : 1;
-  return tokens > 2 ? kMaxStreams / 2 : kMaxStreams;
+  return tokens > 2 && kVectorRegisters < 32 ? kMaxStreams / 2 : kMaxStreams;
 }
 
 // Tokens are dealt evenly to as few groups as will do.
@@ -43,34 +43,81 @@ inline bool gather(const Pass& pass) {
   return fits;
 }
 
-// Multiplies one row from each cursor. They share each load of the activations, if those fit the
-// registers. A row's sum is made in one order, whichever and however many cursors read.
+// The fewest tokens have too few sums to hide the latency of a multiply-add, so each has two.
+constexpr size_t sums_for(size_t tokens) { return tokens <= kLaneColumns ? 2 : 1; }
+template <size_t kTokens>
+using RowSums = Floats[kTokens][sums_for(kTokens)];
+
+// Adds one vector of a run of each of kRows rows. They share each load of the activations.
+template <size_t kTokens, size_t kRows>
+UNWEIGHT_INLINE void add_parts(const BytePlanes (&parts)[kRows], size_t part, const float* x,
+                               RowSums<kTokens>* sums) {
+  constexpr size_t kPartOperands = kRunOperands / kRunVectors;
+  // Loads the activations again, as the compiler would share them by way of the stack.
+  asm("" : "+r"(x));
+  WordPair words[kRows];
+  UNWEIGHT_UNROLL
+  for (size_t r = 0; r < kRows; ++r) words[r] = join_words_unordered(parts[r]);
+  UNWEIGHT_UNROLL
+  for (size_t i = 0; i < kPartOperands; ++i) {
+    const size_t v = part * kPartOperands + i;
+    UNWEIGHT_UNROLL
+    for (size_t t = 0; t < kTokens; ++t) {
+      const Floats activations = load<Floats>(x + t * kRunLanes + v * kVectorFloats);
+      UNWEIGHT_UNROLL
+      for (size_t r = 0; r < kRows; ++r) {
+        Floats& sum = sums[r][t][v % sums_for(kTokens)];
+        sum = add_products(operand(words[r], i), activations, sum);
+      }
+    }
+  }
+}
+
+// Adds the next run of kRows rows, side by side unless one of them is verbatim.
+template <size_t kTokens, size_t kRows, class AnyCursor>
+UNWEIGHT_INLINE void add_runs(AnyCursor* cursors, Bytes lookup, const float* x,
+                              RowSums<kTokens>* sums) {
+  if constexpr (kRows == 1) {
+    const Run run = next_run(*cursors, lookup);
+    UNWEIGHT_UNROLL
+    for (size_t v = 0; v < kRunVectors; ++v) add_parts<kTokens, 1>({run.parts[v]}, v, x, sums);
+  } else {
+    bool has_verbatim = false;
+    UNWEIGHT_UNROLL
+    for (size_t r = 0; r < kRows; ++r)
+      has_verbatim = has_verbatim || __builtin_expect(cursors[r].on_verbatim(), 0);
+    if (__builtin_expect(has_verbatim, 0)) {
+      UNWEIGHT_UNROLL
+      for (size_t r = 0; r < kRows; ++r) add_runs<kTokens, 1>(cursors + r, lookup, x, sums + r);
+      return;
+    }
+    UNWEIGHT_UNROLL
+    for (size_t v = 0; v < kRunVectors; ++v) {
+      BytePlanes parts[kRows];
+      UNWEIGHT_UNROLL
+      for (size_t r = 0; r < kRows; ++r)
+        parts[r] = coded_part(cursors[r].run(), cursors[r].codes(), v, lookup);
+      add_parts<kTokens>(parts, v, x, sums);
+    }
+    UNWEIGHT_UNROLL
+    for (size_t r = 0; r < kRows; ++r) cursors[r].advance();
+  }
+}
+
+// Multiplies one row from each cursor. A row's sum is made in one order, whichever and however many
+// cursors read.
 template <size_t kTokens, size_t kStreams, class AnyCursor, class Prefetch>
 UNWEIGHT_INLINE void multiply_rows(const float* x, const float* x_end,
                                    AnyCursor (&cursors)[kStreams], Bytes lookup,
                                    Prefetch&& prefetch_for, Sums out, size_t rows_apart) {
-  // The fewest tokens have too few sums to hide the latency of a multiply-add.
-  constexpr size_t kSums = kTokens <= kLaneColumns ? 2 : 1;
-  constexpr size_t kWeightRegisters = 4;
-  constexpr bool kHoldsActivations =
-      kTokens * (kStreams * kSums + kRunOperands) + kWeightRegisters <= kVectorRegisters;
-  Floats sums[kStreams][kTokens][kSums] = {};
+  constexpr size_t kSums = sums_for(kTokens), kAbreast = std::min(kStreams, kVectorRegisters / 8);
+  RowSums<kTokens> sums[kStreams] = {};
   for (; x < x_end; x += kTokens * kRunLanes) {
     UNWEIGHT_UNROLL
-    for (size_t s = 0; s < kStreams; ++s) {
-      prefetch_for(cursors[s].run());
-      const Run run = next_run(cursors[s], lookup);
-      // Loads the activations again, as the compiler would share them by way of the stack.
-      if constexpr (!kHoldsActivations) asm("" : "+r"(x));
+    for (size_t s = 0; s < kStreams; s += kAbreast) {
       UNWEIGHT_UNROLL
-      for (size_t v = 0; v < kRunOperands; ++v) {
-        const Floats weights = run_operand(run, v);
-        UNWEIGHT_UNROLL
-        for (size_t t = 0; t < kTokens; ++t) {
-          Floats& sum = sums[s][t][v % kSums];
-          sum = add_products(weights, load<Floats>(x + t * kRunLanes + v * kVectorFloats), sum);
-        }
-      }
+      for (size_t i = 0; i < kAbreast; ++i) prefetch_for(cursors[s + i].run());
+      add_runs<kTokens, kAbreast>(cursors + s, lookup, x, sums + s);
     }
   }
   Floats vectors[kStreams * kTokens];

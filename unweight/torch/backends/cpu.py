@@ -77,7 +77,7 @@ def repack(weight: PackedWeight, resident: str) -> PackedWeight:
 
 
 def choices(device: torch.device, resident: str, tokens: int) -> list[Choice]:
-    usual = "registers" if tokens <= _native.max_tokens_in_registers() else "panels"
+    usual = "panels" if _native.are_panels_faster(tokens) else "registers"
     usual = "torch" if _torch_is_faster(tokens) else usual
     kernels = [kernel for kernel in (*NATIVE_KERNELS, "torch") if kernel != usual]
     return [Choice(RESIDENT_FORMS[resident].pipelines[0], kernel) for kernel in ("auto", *kernels)]
