@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import struct
+from fractions import Fraction
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +16,8 @@ import transformers
 import xxhash
 
 import unweight
-from unweight.codec import reference
+from unweight.codec import reference, reference_low_rank
+from unweight.codec.casts import WIDTHS
 from unweight.codec.chunks import ENCODINGS
 from unweight.plans import Choice
 
@@ -25,6 +27,7 @@ from tensors import assert_same_bits
 GOLDEN = Path(__file__).parent / "golden" / "format-1"
 FORMAT_2 = GOLDEN.with_name("format-2")
 FORMAT_3 = GOLDEN.with_name("format-3")
+FORMAT_4 = GOLDEN.with_name("format-4")
 
 
 def listed(path):
@@ -36,6 +39,7 @@ BUNDLES = {
     **{GOLDEN / kind: listed(GOLDEN / "source.sha256") for kind in ("distribution", "inference")},
     **{FORMAT_2 / kind: listed(FORMAT_2 / f"{kind}.sha256") for kind in ("archive", "delta")},
     **{path.with_suffix(""): listed(path) for path in sorted(FORMAT_3.glob("*.sha256"))},
+    **{path.with_suffix(""): listed(path) for path in sorted(FORMAT_4.glob("*.sha256"))},
 }
 every_bundle = pytest.mark.parametrize("folder", BUNDLES, ids=lambda folder: folder.name)
 IDS = torch.tensor([[1, 50, 7]])
@@ -51,7 +55,13 @@ def digests(files):
 
 @pytest.mark.parametrize(
     ("folder", "digest"),
-    [(GOLDEN, "7362502ede160b26"), (FORMAT_2, "5c4b44d18856644f"), (FORMAT_3, "582091a02147d8f2")],
+    [
+        (GOLDEN, "7362502ede160b26"),
+        (FORMAT_2, "5c4b44d18856644f"),
+        (FORMAT_3, "582091a02147d8f2"),
+        (FORMAT_4 / "adapter", "89f6535ae3d31380"),
+        (FORMAT_4 / "adapter-base", "d7957a96d91e6dd2"),
+    ],
 )
 def test_nobody_has_regenerated_them(folder, digest):
     everything = json.dumps(digests(read_folder(folder)), sort_keys=True).encode()
@@ -80,14 +90,33 @@ def chunks_of(folder):
             for part in blob.get("base", [])
         )
         blobs.append([])
+        terms, start = {tuple(term): None for term in blob.get("terms", [])}, 0
         for encoding, source_bytes, stored_bytes, checksum, *base_digest in blob["chunks"]:
             offset = offsets.get(blob["container"], 128)
-            offsets[blob["container"]] = offset + stored_bytes
+            base_bytes = predicted = against[start:][:source_bytes]
+            for term in terms if base_digest else ():
+                first, dtype, rows, columns, rank, term_bytes, term_checksum, *own_type = term
+                if not 0 <= start - first < rows * columns * WIDTHS[dtype]:
+                    continue
+                number, name, *_ = blob["base"][0]
+                tensor = base_part(base[record["files"][number]], name, 0) if own_type else against
+                scale = Fraction(len(tensor), len(against))
+                base_bytes = tensor[int(start * scale) :][: int(source_bytes * scale)]
+                if terms[term] is None:
+                    stored, offset = container[offset:][:term_bytes], offset + term_bytes
+                    assert xxhash.xxh3_64_hexdigest(stored) == term_checksum
+                    matrix = tensor[int(first * scale) :][
+                        : int(rows * columns * WIDTHS[dtype] * scale)
+                    ]
+                    terms[term] = reference_low_rank.predict(
+                        stored, rank, (rows, columns), dtype, matrix, *own_type
+                    )
+                predicted = terms[term][start - first :][:source_bytes]
+            offsets[blob["container"]], start = offset + stored_bytes, start + source_bytes
             stored = container[offset:][:stored_bytes]
-            base_bytes, against = against[:source_bytes], against[source_bytes:]
             assert xxhash.xxh3_64_hexdigest(stored) == checksum
             assert base_digest in ([], [xxhash.xxh3_128_hexdigest(base_bytes)])
-            blobs[-1].append((encoding, stored, source_bytes, base_bytes))
+            blobs[-1].append((encoding, stored, source_bytes, predicted))
     return manifest, blobs
 
 
@@ -105,11 +134,14 @@ def restore(folder):
     for file in manifest["files"]:
         chunks = [reference.decode_chunk(*chunk) for i in file["blobs"] for chunk in blobs[i]]
         data = (folder / file["path"]).read_bytes() if file["kind"] == "loose" else b"".join(chunks)
-        if file["sha256"]:
-            digested = data + file["sha256"].encode()
+        if not file["sha256"]:
+            digested = ["".join(map(xxhash.xxh3_128_hexdigest, chunks)).encode(), None]
+        elif manifest["format"] < 4:
+            digested = [data + file["sha256"].encode(), None]
         else:
-            digested = "".join(map(xxhash.xxh3_128_hexdigest, chunks)).encode()
-        assert file.get("xxh3") in (None, xxhash.xxh3_128_hexdigest(digested))
+            digested = [data, file["sha256"].encode()]
+        found, mask = (0 if d is None else xxhash.xxh3_128_intdigest(d) for d in digested)
+        assert file.get("xxh3") in (None, f"{found ^ mask:032x}")
         files[file["path"]] = data
     return files
 
@@ -140,14 +172,24 @@ def test_format_3_holds_all_that_it_adds():
     assert [file["sha256"] for file in step["files"]] == [None]
 
 
-@pytest.mark.parametrize("kind", ["archive", "delta"])
+def test_the_merged_adapter_holds_each_kind_of_term():
+    blobs = [blob for blob in chunks_of(FORMAT_4 / "adapter")[0]["blobs"] if "terms" in blob]
+    kinds = {(term[1], *term[7:]) for blob in blobs for term in blob["terms"]}
+    assert kinds == {("BF16",), ("F16",), ("F32",), ("BF16", "F32")}
+    encodings = {tuple(chunk[0] for chunk in blob["chunks"]) for blob in blobs}
+    assert encodings == {("delta",), ("same",), ("delta", "same", "delta")}
+
+
+@pytest.mark.parametrize(
+    "folder",
+    [FORMAT_2 / "archive", FORMAT_2 / "delta", FORMAT_4 / "adapter"],
+    ids=lambda folder: folder.name,
+)
 @torch.no_grad()
-def test_format_2_loads(cli, kind, resident):
-    cli("decompress", FORMAT_2 / kind, "-o", "restored")
+def test_archives_and_deltas_load(cli, folder, resident):
+    cli("decompress", folder, "-o", "restored")
     expected = transformers.AutoModelForCausalLM.from_pretrained("restored")(IDS).logits
-    assert_same_bits(
-        unweight.from_pretrained(FORMAT_2 / kind, resident, True)(IDS).logits, expected
-    )
+    assert_same_bits(unweight.from_pretrained(folder, resident, True)(IDS).logits, expected)
 
 
 @torch.no_grad()
