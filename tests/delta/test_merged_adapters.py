@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import threadpoolctl
 
+import unweight
 from unweight.archive.compress import compress
 from unweight.bundle.presets import Preset
 from unweight.checkpoint import hub
@@ -14,6 +16,7 @@ from unweight.checkpoint.folder import open_model
 from unweight.codec.casts import WIDTHS, cast
 from unweight.codec.chunks import checksum
 from unweight.delta.chain import open_base
+from unweight.lowrank import product
 
 from adapters import adapter, merged, rounded
 from samples import (
@@ -69,6 +72,26 @@ def test_the_bytes_depend_on_no_thread_count(cli, delta):
     for threads in (1, 3):
         cli("compress", "tuned", "--base", "base", "-o", threads, "--threads", threads)
         assert read_folder(Path(str(threads))) == read_folder(Path("delta"))
+
+
+def test_blas_has_one_thread_for_as_long_as_it_takes(cli, monkeypatch):
+    controller, seen = threadpoolctl.ThreadpoolController().select(user_api="blas"), set()
+    if not controller.info():
+        pytest.skip("this BLAS has no threads to set")
+
+    def counts():
+        return {library["num_threads"] for library in controller.info()}
+
+    def step(*arguments, stock=product.step):
+        seen.update(counts())
+        return stock(*arguments)
+
+    monkeypatch.setattr(product, "step", step)
+    cli("store", "add", "s", write("base", BASE))
+    with controller.limit(limits=2):
+        before = counts()
+        unweight.compress(write("tuned", MERGED), "delta", base="s")
+        assert (seen, counts()) == ({1}, before)
 
 
 def test_a_fine_tune_gets_no_terms(cli):

@@ -6,7 +6,7 @@ import logging
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Executor, Future
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 from unweight.bundle.manifest import BaseRecord, Manifest, StoredFile, open_manifest, own_files
@@ -29,6 +29,7 @@ from unweight.files.names import MANIFEST_NAME, lies_loose
 from unweight.files.output import staged_folder
 from unweight.files.progress import Advance, Progress, counted, silent
 from unweight.files.storage import Storage
+from unweight.lowrank.blas import one_blas_thread
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +93,10 @@ def write_bundle(
 ) -> Manifest:
     """Fill and check the staged `folder` of `target`. No file is left open, so it can be moved."""
     try:
-        with shared_pool(preset.threads) as (pool, stop):
+        with (
+            one_blas_thread() if base else nullcontext(),
+            shared_pool(preset.threads) as (pool, stop),
+        ):
             writer = _Writer(Folder(folder), Encoder(preset, base), pool, sketch)
             manifest = writer.write(checkpoint, target, progress, stop)
     except UnweightError:

@@ -32,6 +32,7 @@ from unweight.delta.terms import TermFinder
 from unweight.errors import UnweightError
 from unweight.files.names import MANIFEST_NAME
 from unweight.files.progress import Progress
+from unweight.lowrank.blas import one_blas_thread
 
 logger = logging.getLogger(__name__)
 
@@ -174,7 +175,7 @@ def choose_bases(
     alone = sample.cost(None)
     for entry in candidates:
         try:
-            with closing(open_entry(entry)) as base:
+            with closing(open_entry(entry)) as base, one_blas_thread():
                 cost, chain = sample.cost(base), chain_of(base)
         except UnweightError as error:
             warn_of_unreadable(str(entry), error)

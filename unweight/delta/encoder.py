@@ -51,7 +51,8 @@ class Encoder(NamedTuple):
             members = [next(segments)]
             while members[-1].offset + members[-1].size < merged.offset + merged.size:
                 members.append(next(segments))
-            against = self.base.match(file, members, renaming) if self.base else ()
+            base = self.base if self.preset.encodings(merged) else None
+            against = base.match(file, members, renaming) if base else ()
             yield from (Job(part, against) for part in parts)
 
     def encode(self, job: Job, data: Bytes) -> list[Encoded]:
@@ -59,7 +60,7 @@ class Encoder(NamedTuple):
         if job.term:
             return [self._encode_with_term(job, job.term, data)]
         part, encodings, theirs = job.part, self.preset.encodings(job.part.segment), None
-        if self.base and job.against and encodings:
+        if job.against:
             theirs = self.read_base(job.against, part.offset - part.segment.offset, part.size)
         encoded = []
         for span, layout in part.runs(data):
