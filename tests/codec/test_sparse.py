@@ -9,12 +9,13 @@ from unweight.codec.chunks import encode_against
 from unweight.codec.layout import Layout
 from unweight.codec.reference import decode_chunk
 
-from samples import as_bytes, gaussian, stepped, to_bf16, with_every_pattern
+from samples import as_bytes, gaussian, stepped, to_bf16
 
 RNG = np.random.default_rng(0)
 COUNT = 100_003  # The last round is not whole.
 MASTERS = RNG.normal(0, 0.1, COUNT)
 UPDATED = MASTERS + RNG.normal(0, 5e-7, COUNT)
+ODD_PATTERNS = np.arange(0, 1 << 16, 64, np.uint16)  # Both zeros, infinities and NaNs among them.
 BF16 = Layout.of("BF16", ())
 
 
@@ -41,7 +42,7 @@ CASES = {
     "the first": ("BF16", replaced(gaussian(COUNT), [0]), gaussian(COUNT)),
     "the last": ("BF16", replaced(gaussian(COUNT), [-1]), gaussian(COUNT)),
     "a late row": ("BF16", replaced(gaussian(COUNT), slice(-300, None)), gaussian(COUNT)),
-    "every pattern": ("BF16", replaced(EVERY := with_every_pattern(700).ravel(), [5, 77]), EVERY),
+    "odd patterns": few_changed("BF16", np.append(gaussian(COUNT), ODD_PATTERNS)),
 }
 
 

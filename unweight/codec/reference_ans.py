@@ -138,21 +138,21 @@ def decode_ans(stored: bytes, base: bytes | None = None) -> bytes:
 
 
 def decode_sparse(stored: bytes, base: bytes) -> bytes:
-    numbers, lists = _Numbers(stored), {}
+    numbers, lists = _Numbers(stored), []
     threshold = numbers.read()
-    exponent = threshold - 1
-    for _ in range(numbers.read()):
-        exponent += 1 + numbers.read()
-        count, divisor = numbers.read() + 1, numbers.read() + 1
-        lists[exponent] = np.cumsum([numbers.gap(divisor) + 1 for _ in range(count)]) - 1
+    for _ in range(numbers.read() + 1):
+        count = numbers.read()
+        divisor = numbers.read() + 1 if count else 0
+        lists.append(np.cumsum([numbers.gap(divisor) + 1 for _ in range(count)], dtype=int) - 1)
     delta = stored[(numbers.cursor_bits + 7) // 8 :]
     width, mantissa_bits = delta[16:18]
 
     elements = np.frombuffer(base, f"<u{width}").copy()
     exponents = elements.astype(np.int64) % (1 << 8 * width - 1) >> mantissa_bits
     is_selected = exponents < threshold
-    for exponent, ranks in lists.items():
-        is_selected[np.flatnonzero(exponents == exponent)[ranks]] = True
+    list_numbers = np.minimum(exponents - threshold, len(lists) - 1)
+    for number, ranks in enumerate(lists):
+        is_selected[np.flatnonzero(list_numbers == number)[ranks]] = True
     values = decode_ans(delta, elements[is_selected].tobytes())
     elements[is_selected] = np.frombuffer(values, elements.dtype)
     return elements.tobytes()

@@ -20,9 +20,15 @@ uint8_t count_zero_bits(const Header& header, const uint8_t* source) {
   return __builtin_ctzll(seen | uint64_t{1} << header.low_bits());
 }
 
+constexpr size_t kSamples = 256;
+
+uint32_t sample_at(const Header& header, const uint8_t* elements, size_t number) {
+  return element_at(header, elements, number * 2654435761 % header.elements);
+}
+
 // Exponents end sharply above and trail off below, so the contexts end just past most of a sample.
 uint8_t choose_first_exponent(const Header& header, const uint8_t* base) {
-  constexpr size_t kSamples = 256, kSamplesAbove = 4;
+  constexpr size_t kSamplesAbove = 4;
   std::array<uint8_t, kSamples> exponents;
   for (size_t i = 0; i < kSamples; ++i) {
     const uint32_t element = sample_at(header, base, i);
@@ -114,8 +120,12 @@ std::vector<uint16_t> row_scales(const LaneKernels& kernels, const Header& heade
 
 // Then only its changes tell much, so its frequencies need a larger sample.
 bool is_mostly_unchanged(const Header& header, const uint8_t* source, const uint8_t* base) {
-  constexpr size_t kSamples = 256, kMaxChanges = kSamples / 24;
-  return base && count_changed_samples(header, source, base, kSamples) <= kMaxChanges;
+  constexpr size_t kElementsPerChange = 24;
+  size_t changes = 0;
+  for (size_t i = 0; i < kSamples; ++i) {
+    changes += sample_at(header, source, i) != sample_at(header, base, i);
+  }
+  return changes * kElementsPerChange <= kSamples;
 }
 
 // A quarter of a large chunk gives frequencies that cost about 0.002 bits a weight more than all.
@@ -124,7 +134,7 @@ std::vector<Frequencies> choose_frequencies(const Loops& loops, const Header& he
                                             Blocks& blocks) {
   constexpr size_t kMaxStride = 4, kLeastSample = 1 << 16;
   const size_t least_sample =
-      is_mostly_unchanged(header, source, base) ? 6 * kLeastSample : kLeastSample;
+      base && is_mostly_unchanged(header, source, base) ? 6 * kLeastSample : kLeastSample;
   const size_t stride = std::clamp<size_t>(header.elements / least_sample, 1, kMaxStride);
   std::vector<Counts> counts(header.contexts());
   for (size_t block = 0; block < blocks.count(); ++block) {

@@ -28,16 +28,13 @@ struct Loops {
 };
 
 // Which elements a `sparse` chunk holds: all whose base has an exponent below the threshold, and
-// those that are listed, by their rank among the elements of one exponent.
+// those that are listed. Each exponent from there up has a list, but the last list takes all the
+// rest. It gives an element by its rank among those that it takes.
 struct Selection {
-  struct List {
-    uint8_t exponent;
-    std::vector<uint32_t> ranks;
-  };
   uint8_t threshold;
-  std::vector<List> lists;
+  std::vector<std::vector<uint32_t>> lists;
 };
-constexpr size_t kMaxLists = 16, kSelectionBatch = 8;
+constexpr size_t kMaxLists = 16;
 
 // Room for each selected element's position, its value and its base's.
 struct Selected {
@@ -45,16 +42,17 @@ struct Selected {
   uint8_t *values, *guides;
 };
 
-// Each returns how many elements it found, and stops within a round once that is over `most`. It
-// may write a batch of elements more.
+constexpr size_t kSelectionBlock = 32 * kLanes;
+
+// Each returns how many elements it found, and stops within a block once that is over `most`. It
+// may write a round of elements more.
 struct SparseLoops {
   size_t (*find_changes)(const uint8_t* source, const uint8_t* base, size_t count,
-                         uint32_t* positions, size_t most);
-  // Fills in the lists' ranks. `changed` has a bit for each element.
+                         uint32_t* positions);
+  // Fills the lists.
   size_t (*select_changed)(const Header& header, const uint8_t* source, const uint8_t* base,
-                           const uint64_t* changed, Selection& selection, Selected out,
-                           size_t most);
-  // Leaves out the values.
+                           Selection& selection, Selected out, size_t most);
+  // Each list ends with a rank that is never reached. It leaves out the values.
   size_t (*select_listed)(const Header& header, const uint8_t* base, const Selection& selection,
                           Selected out, size_t most);
 };
@@ -100,6 +98,17 @@ void decode(const LaneKernels& kernels, const uint8_t* chunk, size_t chunk_bytes
 // Where a refill that leaves `words` on the stack reads. It stays inside a damaged chunk.
 UNWEIGHT_INLINE const uint8_t* popped_words(const uint8_t* stack, ptrdiff_t words) {
   return stack + (words > 0 ? words : 0) * sizeof(uint16_t);
+}
+
+// Writes `first` plus the number of each set bit. Whole batches spare most mispredictions.
+UNWEIGHT_INLINE void write_positions_in_batches(uint64_t set, uint32_t first, uint32_t* out) {
+  do {
+    UNWEIGHT_UNROLL
+    for (size_t i = 0; i < 8; ++i, set &= set - 1) {
+      *out++ = first + __builtin_ctzll(set | uint64_t{1} << 63);
+      asm("" : "+r"(out));  // GCC would join the stores into a vector, which is slower.
+    }
+  } while (set);
 }
 
 // Shuffles for each mask of kCount lanes. `packing` lists the lanes that are set, and `unpacking`

@@ -61,6 +61,10 @@ UNWEIGHT_INLINE uint64_t bytes_equal(const uint8_t* bytes, uint8_t value) {
   return uint64_t{high} << 32 | low;
 }
 
+UNWEIGHT_INLINE void write_positions(uint64_t set, uint32_t first, uint32_t* out) {
+  write_positions_in_batches(set, first, out);
+}
+
 UNWEIGHT_INLINE Lanes spill(Lanes states, Lanes limits, uint8_t*& top) {
   const Signed stays = Signed(states >> kWordBits) < Signed(limits);
   const unsigned spills = _mm256_movemask_ps(__m256(stays)) ^ 0xFF;

@@ -54,6 +54,16 @@ UNWEIGHT_INLINE uint64_t bytes_equal(const uint8_t* bytes, uint8_t value) {
   return _mm512_cmpeq_epi8_mask(_mm512_loadu_si512(bytes), _mm512_set1_epi8(value));
 }
 
+UNWEIGHT_INLINE void write_positions(uint64_t set, uint32_t first, uint32_t* out) {
+  Lanes positions = first + Lanes{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  UNWEIGHT_UNROLL
+  for (size_t part = 0; part < 4; ++part, set >>= 16, positions += 16) {
+    const auto all = __m512i(positions);
+    _mm512_storeu_si512(out, _mm512_mask_compress_epi32(all, __mmask16(set), all));
+    out += __builtin_popcount(uint16_t(set));
+  }
+}
+
 UNWEIGHT_INLINE Lanes spill(Lanes states, Lanes limits, uint8_t*& top) {
   const auto whole = __m512i(states), high = __m512i(states >> kWordBits);
   const __mmask16 spills = _mm512_cmpge_epi32_mask(high, __m512i(limits));

@@ -54,20 +54,6 @@ inline uint32_t element_at(const Header& header, const uint8_t* elements, size_t
   return read_unaligned<uint32_t>(elements + 4 * index);
 }
 
-// The samples are scattered over the chunk.
-inline uint32_t sample_at(const Header& header, const uint8_t* elements, size_t number) {
-  return element_at(header, elements, number * 2654435761 % header.elements);
-}
-
-inline size_t count_changed_samples(const Header& header, const uint8_t* source,
-                                    const uint8_t* base, size_t samples) {
-  size_t changes = 0;
-  for (size_t i = 0; i < samples; ++i) {
-    changes += sample_at(header, source, i) != sample_at(header, base, i);
-  }
-  return changes;
-}
-
 // The room that the encoder needs.
 size_t encoded_bound(size_t elements, size_t width);
 

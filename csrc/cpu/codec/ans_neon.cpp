@@ -51,6 +51,10 @@ UNWEIGHT_INLINE uint64_t bytes_equal(const uint8_t* bytes, uint8_t value) {
   return vgetq_lane_u64(vreinterpretq_u64_u8(vpaddq_u8(sums, sums)), 0);
 }
 
+UNWEIGHT_INLINE void write_positions(uint64_t set, uint32_t first, uint32_t* out) {
+  write_positions_in_batches(set, first, out);
+}
+
 // A bit for each true lane, and above those four, their count.
 UNWEIGHT_INLINE unsigned mask_and_count(Signed lanes) {
   return vaddvq_u32(uint32x4_t(Lanes(lanes) & Lanes{0x11, 0x12, 0x14, 0x18}));

@@ -44,6 +44,11 @@ UNWEIGHT_INLINE uint64_t bytes_equal(const uint8_t* bytes, uint8_t value) {
   return bits;
 }
 
+// Writes `first` plus the number of each set bit. It may write 64 positions in all.
+UNWEIGHT_INLINE void write_positions(uint64_t set, uint32_t first, uint32_t* out) {
+  write_positions_in_batches(set, first, out);
+}
+
 // Moves the low word of each state whose high word is at least its limit to the stack, in the
 // order of the lanes. It may write a vector's worth of words.
 UNWEIGHT_INLINE Lanes spill(Lanes states, Lanes limits, uint8_t*& top) {

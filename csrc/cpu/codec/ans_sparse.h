@@ -19,12 +19,13 @@ class Rounds {
     return round < whole_ ? ~uint64_t{0} : (uint64_t{1} << rest_) - 1;
   }
 
-  // The processor's own prefetcher stops at the end of each page.
-  UNWEIGHT_INLINE void prefetch_after(size_t round) const {
-    constexpr size_t kAheadBytes = 2048;
+  // Asks for a half of the same round in the next block. The processor's own prefetcher stops at
+  // each page, and asking from several loops keeps the memory busy during all of them.
+  UNWEIGHT_INLINE void prefetch_half(size_t round, size_t half) const {
+    constexpr size_t kAheadBytes = kSelectionBlock * sizeof(Element), kHalfBytes = sizeof last_ / 2;
     UNWEIGHT_UNROLL
-    for (size_t line = 0; line < sizeof last_; line += kCacheLineBytes) {
-      prefetch(elements_, round * sizeof last_ + kAheadBytes + line);
+    for (size_t line = 0; line < kHalfBytes; line += kCacheLineBytes) {
+      prefetch(elements_, round * sizeof last_ + half * kHalfBytes + kAheadBytes + line);
     }
   }
 
@@ -40,12 +41,6 @@ UNWEIGHT_INLINE Element element_at(const uint8_t* elements, size_t index) {
 }
 
 template <class Element>
-UNWEIGHT_INLINE uint8_t exponent_of(Element element, unsigned mantissa_bits) {
-  // The mask tells the compiler that the shift fits lanes of the element's own width.
-  return Element(element & Element(~Element{0}) >> 1) >> (mantissa_bits & (8 * sizeof element - 1));
-}
-
-template <class Element>
 UNWEIGHT_INLINE uint64_t differing(const uint8_t* a, const uint8_t* b) {
   uint8_t differs[kLanes];
   for (size_t i = 0; i < kLanes; ++i) {
@@ -54,91 +49,98 @@ UNWEIGHT_INLINE uint64_t differing(const uint8_t* a, const uint8_t* b) {
   return ~bytes_equal(differs, 0);
 }
 
-// The exponents of a round.
+// The class of each element of a round: 0 below the threshold, and else 1 plus its list's number.
 template <class Element>
-struct Exponents {
-  UNWEIGHT_INLINE Exponents(const uint8_t* elements, unsigned mantissa_bits) {
+class Classes {
+ public:
+  UNWEIGHT_INLINE Classes(const Header& header, const Selection& selection)
+      : mantissa_bits_(header.mantissa_bits),
+        threshold_(selection.threshold),
+        lists_(selection.lists.size()) {}
+
+  UNWEIGHT_INLINE void of(const uint8_t* elements, uint8_t* classes) const {
+    constexpr Element kMagnitude = Element(~Element{0}) >> 1;
+    // As a loop, the shift would be widened to 32 bits.
+    typedef Element Vector __attribute__((vector_size(sizeof(Lanes))));
+    Element exponents[kLanes];
+    UNWEIGHT_UNROLL
+    for (size_t i = 0; i < kLanes; i += sizeof(Vector) / sizeof(Element)) {
+      Vector vector;
+      __builtin_memcpy(&vector, elements + i * sizeof(Element), sizeof vector);
+      vector = (vector & kMagnitude) >> mantissa_bits_;
+      __builtin_memcpy(exponents + i, &vector, sizeof vector);
+    }
     for (size_t i = 0; i < kLanes; ++i) {
-      bytes[i] = exponent_of(element_at<Element>(elements, i), mantissa_bits);
+      const uint8_t exponent = exponents[i];
+      const uint8_t list = std::min<uint8_t>(exponent - threshold_, lists_ - 1);
+      classes[i] = exponent < threshold_ ? 0 : uint8_t(list + 1);
     }
   }
 
-  UNWEIGHT_INLINE uint64_t equal(uint8_t exponent) const { return bytes_equal(bytes, exponent); }
-  UNWEIGHT_INLINE uint64_t below(uint8_t exponent) const {
-    uint8_t clipped[kLanes];
-    for (size_t i = 0; i < kLanes; ++i) clipped[i] = bytes[i] < exponent ? bytes[i] : exponent;
-    return ~bytes_equal(clipped, exponent);
-  }
-
-  uint8_t bytes[kLanes];
+ private:
+  uint8_t mantissa_bits_, threshold_, lists_;
 };
 
-// Calls `take(place, lane)` for each lane of the set, with places from `first` on, and returns the
-// next place. Whole batches spare most mispredictions, and their spare calls are for lane 63.
-template <class Take>
-UNWEIGHT_INLINE size_t take_each(uint64_t set, size_t first, Take take) {
-  const size_t end = first + __builtin_popcountll(set);
-  for (; first < end; first += kSelectionBatch) {
-    UNWEIGHT_UNROLL
-    for (size_t i = 0; i < kSelectionBatch; ++i, set &= set - 1) {
-      take(first + i, __builtin_ctzll(set | uint64_t{1} << 63));
-    }
-  }
-  return end;
+UNWEIGHT_INLINE size_t append_positions(uint64_t set, size_t round, uint32_t* positions,
+                                        size_t count) {
+  write_positions(set, round * kLanes, positions + count);
+  return count + __builtin_popcountll(set);
 }
 
 template <class Element>
-size_t find_changes(const uint8_t* source, const uint8_t* base, size_t count, uint32_t* positions,
-                    size_t most) {
+size_t find_changes(const uint8_t* source, const uint8_t* base, size_t count, uint32_t* positions) {
   const Rounds<Element> ours(source, count), theirs(base, count);
   size_t found = 0;
-  for (size_t round = 0; round < ours.count() && found <= most; ++round) {
-    ours.prefetch_after(round);
-    theirs.prefetch_after(round);
-    uint64_t set = differing<Element>(ours[round], theirs[round]);
-    // Few rounds have over two changes, so those are noted without a branch.
-    const size_t end = found + __builtin_popcountll(set);
-    UNWEIGHT_UNROLL
-    for (size_t i = 0; i < 2; ++i, set &= set - 1) {
-      positions[found++] = round * kLanes + __builtin_ctzll(set | uint64_t{1} << 63);
-    }
-    for (; set; set &= set - 1) positions[found++] = round * kLanes + __builtin_ctzll(set);
-    found = end;
+  for (size_t round = 0; round < ours.count(); ++round) {
+    found =
+        append_positions(differing<Element>(ours[round], theirs[round]), round, positions, found);
   }
   return found;
 }
 
+// The selected elements are fetched a block at a time, while they are still in the nearest cache.
+constexpr size_t kBlockRounds = kSelectionBlock / kLanes;
+
 template <class Element>
 size_t select_changed(const Header& header, const uint8_t* source, const uint8_t* base,
-                      const uint64_t* changed, Selection& selection, Selected out, size_t most) {
+                      Selection& selection, Selected out, size_t most) {
   const Rounds<Element> ours(source, header.elements), theirs(base, header.elements);
-  const uint8_t mantissa_bits = header.mantissa_bits, threshold = selection.threshold;
-  const size_t list_count = selection.lists.size();
-  uint8_t exponents_listed[kMaxLists];
+  const Classes<Element> classifier(header, selection);
+  const size_t lists = selection.lists.size(), rounds = ours.count();
   uint32_t seen[kMaxLists]{};
-  for (size_t l = 0; l < list_count; ++l) exponents_listed[l] = selection.lists[l].exponent;
   size_t count = 0;
-  for (size_t round = 0; round < ours.count() && count <= most; ++round) {
-    ours.prefetch_after(round);
-    theirs.prefetch_after(round);
-    const uint8_t *const our = ours[round], *const their = theirs[round];
-    const Exponents<Element> exponents(their, mantissa_bits);
-    const uint64_t small = exponents.below(threshold) & ours.unpadded(round);
-    uint64_t selected = small;
-    for (size_t l = 0; l < list_count; ++l) {
-      const uint64_t members = exponents.equal(exponents_listed[l]);
-      for (uint64_t set = members & changed[round]; set; set &= set - 1) {
-        const uint64_t lowest = set & -set;
-        selection.lists[l].ranks.push_back(seen[l] + __builtin_popcountll(members & (lowest - 1)));
-        selected |= lowest;
-      }
-      seen[l] += __builtin_popcountll(members);
+  for (size_t first = 0; first < rounds && count <= most; first += kBlockRounds) {
+    const size_t block_rounds = std::min(kBlockRounds, rounds - first), done = count;
+    alignas(kCacheLineBytes) uint8_t classes[kBlockRounds][kLanes];
+    uint64_t changed[kBlockRounds];
+    for (size_t i = 0, round = first; i < block_rounds; ++i, ++round) {
+      ours.prefetch_half(round, 0);
+      theirs.prefetch_half(round, 0);
+      classifier.of(theirs[round], classes[i]);
+      changed[i] = differing<Element>(ours[round], theirs[round]);
     }
-    count = take_each(selected, count, [&](size_t place, size_t lane) {
-      out.positions[place] = round * kLanes + lane;
-      write_unaligned(out.values + place * sizeof(Element), element_at<Element>(our, lane));
-      write_unaligned(out.guides + place * sizeof(Element), element_at<Element>(their, lane));
-    });
+    for (size_t i = 0, round = first; i < block_rounds; ++i, ++round) {
+      ours.prefetch_half(round, 1);
+      theirs.prefetch_half(round, 1);
+      const uint64_t small = bytes_equal(classes[i], 0) & ours.unpadded(round);
+      count = append_positions(small | changed[i], round, out.positions, count);
+    }
+    for (size_t list = 0; list < lists; ++list) {
+      uint32_t rank = seen[list];
+      for (size_t i = 0; i < block_rounds; ++i) {
+        const uint64_t members = bytes_equal(classes[i], list + 1);
+        for (uint64_t set = members & changed[i]; __builtin_expect(set != 0, 0); set &= set - 1) {
+          selection.lists[list].push_back(rank + __builtin_popcountll(members & ~set & (set - 1)));
+        }
+        rank += __builtin_popcountll(members);
+      }
+      seen[list] = rank;
+    }
+    for (size_t place = done; place < count; ++place) {
+      const size_t at = out.positions[place];
+      write_unaligned(out.values + place * sizeof(Element), element_at<Element>(source, at));
+      write_unaligned(out.guides + place * sizeof(Element), element_at<Element>(base, at));
+    }
   }
   return count;
 }
@@ -146,37 +148,43 @@ size_t select_changed(const Header& header, const uint8_t* source, const uint8_t
 template <class Element>
 size_t select_listed(const Header& header, const uint8_t* base, const Selection& selection,
                      Selected out, size_t most) {
-  struct Cursor {
-    const uint32_t* rank;
-    uint32_t seen;
-    uint8_t exponent;
-  } cursors[kMaxLists];
   const Rounds<Element> theirs(base, header.elements);
-  const uint8_t mantissa_bits = header.mantissa_bits, threshold = selection.threshold;
-  const size_t list_count = selection.lists.size();
-  for (size_t l = 0; l < list_count; ++l) {
-    cursors[l] = {selection.lists[l].ranks.data(), 0, selection.lists[l].exponent};
-  }
+  const Classes<Element> classifier(header, selection);
+  const size_t lists = selection.lists.size(), rounds = theirs.count();
+  uint32_t seen[kMaxLists]{}, taken[kMaxLists]{};
   size_t count = 0;
-  for (size_t round = 0; round < theirs.count() && count <= most; ++round) {
-    theirs.prefetch_after(round);
-    const uint8_t* const their = theirs[round];
-    const Exponents<Element> exponents(their, mantissa_bits);
-    uint64_t selected = exponents.below(threshold);
-    for (size_t l = 0; l < list_count; ++l) {
-      Cursor& cursor = cursors[l];
-      uint64_t members = exponents.equal(cursor.exponent);
-      const uint32_t end = cursor.seen + __builtin_popcountll(members);
-      for (; *cursor.rank < end; ++cursor.rank) {
-        for (; cursor.seen < *cursor.rank; ++cursor.seen) members &= members - 1;
-        selected |= members & -members;
-      }
-      cursor.seen = end;
+  for (size_t first = 0; first < rounds && count <= most; first += kBlockRounds) {
+    const size_t block_rounds = std::min(kBlockRounds, rounds - first), done = count;
+    alignas(kCacheLineBytes) uint8_t classes[kBlockRounds][kLanes];
+    uint64_t listed[kBlockRounds]{};
+    for (size_t i = 0; i < block_rounds; ++i) {
+      theirs.prefetch_half(first + i, 0);
+      classifier.of(theirs[first + i], classes[i]);
     }
-    count = take_each(selected & theirs.unpadded(round), count, [&](size_t place, size_t lane) {
-      out.positions[place] = round * kLanes + lane;
-      write_unaligned(out.guides + place * sizeof(Element), element_at<Element>(their, lane));
-    });
+    for (size_t list = 0; list < lists; ++list) {
+      const uint32_t* next = selection.lists[list].data() + taken[list];
+      uint32_t rank = seen[list];
+      for (size_t i = 0; i < block_rounds && *next != UINT32_MAX; ++i) {
+        uint64_t members = bytes_equal(classes[i], list + 1);
+        const uint32_t end = rank + __builtin_popcountll(members);
+        for (; __builtin_expect(*next < end, 0); ++next) {
+          for (; rank < *next; ++rank) members &= members - 1;
+          listed[i] |= members & -members;
+        }
+        rank = end;
+      }
+      seen[list] = rank;
+      taken[list] = next - selection.lists[list].data();
+    }
+    for (size_t i = 0, round = first; i < block_rounds; ++i, ++round) {
+      theirs.prefetch_half(round, 1);
+      const uint64_t selected = (bytes_equal(classes[i], 0) | listed[i]) & theirs.unpadded(round);
+      count = append_positions(selected, round, out.positions, count);
+    }
+    for (size_t place = done; place < count; ++place) {
+      write_unaligned(out.guides + place * sizeof(Element),
+                      element_at<Element>(base, out.positions[place]));
+    }
   }
   return count;
 }

@@ -13,53 +13,73 @@ constexpr size_t kElementsPerChange = 32;  // The least, in a whole chunk.
 constexpr size_t kListedPerChange = 128;
 constexpr size_t kLeastPerChange = 32;  // In any one list.
 
-// Each loop runs past its limit by at most a round, and a batch.
-constexpr size_t kSpareElements = kLanes + kSelectionBatch;
+// Each loop runs past its limit by at most a block, and a round.
+constexpr size_t kSpareElements = kSelectionBlock + kLanes;
 
-size_t most_changes(size_t elements) { return elements / kElementsPerChange; }
 size_t most_selected(size_t elements) { return elements / 2; }
 
-uint8_t exponent(const Header& header, uint32_t element) {
-  return (element & ~(uint32_t{1} << (8 * header.width - 1))) >> header.mantissa_bits;
+uint8_t exponent_at(const Header& header, const uint8_t* elements, size_t index) {
+  const uint32_t sign = uint32_t{1} << (8 * header.width - 1);
+  return (element_at(header, elements, index) & ~sign) >> header.mantissa_bits;
 }
 
-// A sample spares a dense delta the search for its changes.
-bool has_few_changes(const Header& header, const uint8_t* source, const uint8_t* base) {
-  constexpr size_t kSamples = 128;
-  return count_changed_samples(header, source, base, kSamples) <= 2 * most_changes(kSamples);
+// How many elements have each exponent in the base, and how many of those changed.
+struct Sample {
+  Histogram members{}, changes{};
+  size_t all_members = 0, all_changes = 0;
+};
+
+// It takes scattered strips, and stops early if too many changed.
+std::optional<Sample> take_sample(const SparseLoops& loops, const Header& header,
+                                  const uint8_t* source, const uint8_t* base) {
+  constexpr size_t kStrips = 64, kStripElements = 512, kMemberStride = 16;
+  static_assert(kStrips * kStripElements <= kMinElements);
+  const size_t spacing = header.elements / kStrips;
+  Sample sample;
+  sample.all_members = kStrips * kStripElements;
+  for (size_t strip = 0; strip < kStrips; ++strip) {
+    const size_t first = strip * spacing + strip * 2654435761 % (spacing - kStripElements);
+    uint32_t positions[kStripElements + kLanes];
+    const size_t at = first * header.width;
+    const size_t found = loops.find_changes(source + at, base + at, kStripElements, positions);
+    if ((sample.all_changes += found) * kElementsPerChange > sample.all_members) return {};
+    for (size_t i = 0; i < found; ++i)
+      ++sample.changes[exponent_at(header, base + at, positions[i])];
+    for (size_t i = strip % kMemberStride; i < kStripElements; i += kMemberStride) {
+      sample.members[exponent_at(header, base + at, i)] += kMemberStride;
+    }
+  }
+  return sample;
 }
 
-// The lowest threshold at which the lists repay themselves, with its lists empty.
-Selection choose_lists(const Header& header, const uint8_t* base, const Histogram& changes) {
-  constexpr size_t kSamples = 1024;
-  const size_t stride = header.elements / kSamples;
-  Histogram members{};
-  for (size_t i = 0; i < kSamples; ++i)
-    members[exponent(header, sample_at(header, base, i))] += stride;
-
-  Selection selection{UINT8_MAX, {}};
-  size_t listed = 0, changed = 0, lists = 0;
-  for (int e = UINT8_MAX; e >= 0; --e) {
-    lists += changes[e] > 0;
-    if (lists > kMaxLists || changes[e] * kLeastPerChange > members[e] + stride) break;
-    listed += members[e];
-    changed += changes[e];
-    if (changed * kListedPerChange <= listed) selection.threshold = e;
+// The lowest threshold at which the lists repay themselves, with its lists empty. The rare
+// exponents at the top share a list, and those at the bottom need none.
+std::optional<Selection> choose_lists(const Sample& sample) {
+  const size_t few = sample.all_members / 64;
+  size_t listed = 0, changed = 0;
+  int top = UINT8_MAX;
+  for (; listed + sample.members[top] <= few; --top) {
+    listed += sample.members[top];
+    changed += sample.changes[top];
   }
-  for (size_t e = selection.threshold; e < changes.size(); ++e) {
-    if (changes[e]) selection.lists.push_back({uint8_t(e), {}});
+  int threshold = -1;
+  for (int e = top; e >= 0 && top - e < int{kMaxLists} && listed + few < sample.all_members; --e) {
+    if (sample.changes[e] * kLeastPerChange > sample.members[e]) break;
+    listed += sample.members[e];
+    changed += sample.changes[e];
+    if (changed * kListedPerChange <= listed) threshold = e;
   }
-  return selection;
+  if (threshold < 0) return {};
+  return Selection{uint8_t(threshold), std::vector<std::vector<uint32_t>>(top - threshold + 1)};
 }
 
 uint8_t* write_selection(const Selection& selection, uint8_t* out) {
   NumberWriter writer(out);
   writer.write(selection.threshold);
-  writer.write(selection.lists.size());
-  uint32_t next_exponent = selection.threshold;
-  for (const auto& [exponent, ranks] : selection.lists) {
-    writer.write(exponent - std::exchange(next_exponent, exponent + 1));
-    writer.write(ranks.size() - 1);
+  writer.write(selection.lists.size() - 1);
+  for (const std::vector<uint32_t>& ranks : selection.lists) {
+    writer.write(ranks.size());
+    if (ranks.empty()) continue;
     // The best divisor is the median gap, which is ln 2 of the mean.
     const Golomb code(std::max<uint64_t>(uint64_t{ranks.back()} * 177 / 256 / ranks.size(), 1));
     writer.write(code.divisor - 1);
@@ -69,18 +89,13 @@ uint8_t* write_selection(const Selection& selection, uint8_t* out) {
   return writer.finish();
 }
 
-// Each list ends with a rank that is never reached.
 Selection read_selection(NumberReader& reader, size_t most_ranks) {
-  const uint32_t threshold = reader.read(), lists = reader.read();
+  const uint32_t threshold = reader.read(), lists = reader.read() + 1;
   require(threshold <= UINT8_MAX && lists <= kMaxLists, "has a damaged list");
-  Selection selection{uint8_t(threshold), std::vector<Selection::List>(lists)};
-  uint32_t next_exponent = threshold;
-  for (auto& [exponent, ranks] : selection.lists) {
-    next_exponent += reader.read();
-    require(next_exponent <= UINT8_MAX, "has a damaged list");
-    exponent = next_exponent++;
-    const uint32_t count = reader.read() + 1;
-    const Golomb code(reader.read() + 1);
+  Selection selection{uint8_t(threshold), std::vector<std::vector<uint32_t>>(lists)};
+  for (std::vector<uint32_t>& ranks : selection.lists) {
+    const uint32_t count = reader.read();
+    const Golomb code(count ? reader.read() + 1 : 1);
     for (uint64_t rank = 0; ranks.size() < count; ++rank) {
       rank += reader.read(code);
       require(rank < most_ranks, "has a damaged list");
@@ -110,8 +125,7 @@ class SelectedMemory {
 void write_changes(const SparseLoops& loops, Selected selected, size_t count, size_t width,
                    uint8_t* out) {
   const Scratch<uint32_t> found(count + kSpareElements);
-  const size_t changes =
-      loops.find_changes(selected.values, selected.guides, count, found.data(), count);
+  const size_t changes = loops.find_changes(selected.values, selected.guides, count, found.data());
   const auto write_as = [&](auto element) {
     for (const uint32_t *place = found.data(), *end = place + changes; place < end; ++place) {
       std::memcpy(out + selected.positions[*place] * sizeof element,
@@ -123,9 +137,10 @@ void write_changes(const SparseLoops& loops, Selected selected, size_t count, si
 
 }  // namespace
 
-// A gap takes a remainder's bits, a one, and on average under three zeros.
+// A gap takes under three zeros on average, a one, and a remainder of under 24 bits.
 size_t encoded_bound(size_t elements, size_t width) {
-  const size_t list_bytes = (2 + 3 * kMaxLists) * kMaxNumberBytes + 4 * most_changes(elements);
+  const size_t list_bytes =
+      (2 + 2 * kMaxLists) * kMaxNumberBytes + 4 * (elements / kElementsPerChange);
   return round_up(list_bytes, kCacheLineBytes) + ans::encoded_bound(most_selected(elements), width);
 }
 
@@ -133,33 +148,24 @@ std::optional<size_t> encode(const LaneKernels& kernels, const Header& header,
                              const uint8_t* source, const uint8_t* base, uint8_t* chunk,
                              uint8_t* copy) {
   const size_t elements = header.elements, width = header.width;
-  if (!has_few_changes(header, source, base)) return {};
+  if (std::memcmp(source, base, elements * width) == 0) return 0;
+  if (elements < kMinElements) return {};
   const SparseLoops& loops = kernels.of(header).sparse;
-  const Scratch<uint32_t> found(most_changes(elements) + kSpareElements);
-  uint32_t* const positions = found.data();
-  const size_t changes =
-      loops.find_changes(source, base, elements, positions, most_changes(elements));
-  if (changes == 0) return 0;
-  if (changes > most_changes(elements) || elements < kMinElements) return {};
-
-  Histogram changes_by_exponent{};
-  std::vector<uint64_t> changed(ceil_div(elements, kLanes));
-  for (size_t i = 0; i < changes; ++i) {
-    ++changes_by_exponent[exponent(header, element_at(header, base, positions[i]))];
-    changed[positions[i] / kLanes] |= uint64_t{1} << positions[i] % kLanes;
-  }
-  Selection selection = choose_lists(header, base, changes_by_exponent);
-  if (selection.threshold == UINT8_MAX) return {};
+  const std::optional<Sample> sample = take_sample(loops, header, source, base);
+  std::optional<Selection> selection = sample ? choose_lists(*sample) : std::nullopt;
+  if (!selection) return {};
 
   const size_t most = most_selected(elements);
   const SelectedMemory memory(most, width);
   const Selected selected = memory.get();
   Header delta = header;
-  delta.elements =
-      loops.select_changed(header, source, base, changed.data(), selection, selected, most);
-  if (delta.elements > most) return {};
+  delta.elements = loops.select_changed(header, source, base, *selection, selected, most);
+  size_t listed = 0;
+  for (const std::vector<uint32_t>& ranks : selection->lists) listed += ranks.size();
+  // The sample can miss changes that lie together.
+  if (!delta.elements || delta.elements > most || listed * kElementsPerChange > elements) return {};
   uint8_t* const end =
-      write(kernels, delta, selected.values, selected.guides, write_selection(selection, chunk));
+      write(kernels, delta, selected.values, selected.guides, write_selection(*selection, chunk));
   if (copy) write_changes(loops, selected, delta.elements, width, copy);
   return pad_chunk(chunk, end);
 }
