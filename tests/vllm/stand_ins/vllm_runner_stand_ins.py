@@ -70,13 +70,15 @@ def get_prompt_logprobs_token_ids(count, starts, rows, computed, all_ids):
 
 
 def gumbel_sample(logits, rows, temperatures, *settings):
-    """Greedy, as only the warm-up asks for more."""
+    """Greedy, as only the run that measures memory asks for more."""
     return logits.argmax(-1)
 
 
 def register():
     from vllm.platforms.cpu import CpuPlatform
+    from vllm.v1.worker.cpu import warmup
 
+    warmup.warmup_kernels = lambda *arguments: None  # It tries every kind of sampling.
     check = CpuPlatform.check_and_update_config
     with_triton = mock.patch("vllm.triton_utils.HAS_TRITON", True)  # It asks for that on x86.
     CpuPlatform.check_and_update_config = staticmethod(with_triton(check))
