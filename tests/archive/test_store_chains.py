@@ -120,7 +120,6 @@ def test_a_new_entry_under_an_old_name_does_not_lengthen_a_chain(cli, tmp_path):
 def stores(request, tmp_path_factory):
     """Stores of 50 and of 200 entries, in two families."""
     folder, rng, count = tmp_path_factory.mktemp("stores"), random.Random(0), 50
-    count = int(os.environ.get("STORE_COUNT", count))
     models = [{"body": gaussian(66, 66, seed=seed)} for seed in (0, 1)]
     with pytest.MonkeyPatch.context() as patch, store.writing(folder / "large", True) as opened:
         patch.chdir(folder)
@@ -192,12 +191,16 @@ def test_removing_half_grows_with_the_store(cli, stores, tmp_path, monkeypatch):
     def work(size):
         names = sorted(os.listdir(shutil.copytree(stores / size, tmp_path / size)))
         older = names[: len(names) // 2]
-        counts = counted(monkeypatch, lambda: cli("store", "remove", size, *older))
+        said = []
+        counts = counted(
+            monkeypatch, lambda: said.append(cli.json("store", "remove", size, *older))
+        )
         cli("store", "verify", size)
         assert max(map(len, listed_chains(cli, size).values())) <= store.MAX_LINKS
-        return counts
+        return {key: count / len(said[0]["rewritten"]) for key, count in counts.items()}
 
-    assert_proportional(work("small"), work("large"))
+    small, large = work("small"), work("large")
+    assert all(large[key] < 2 * small[key] for key in small)  # For each entry that is rewritten.
 
 
 def test_a_folder_with_no_entries_does_not_verify(cli, tmp_path):
