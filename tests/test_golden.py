@@ -81,7 +81,9 @@ def chunks_of(folder):
     manifest, offsets, blobs = json.loads(text), {}, []
     record = manifest.get("base")
     base = restore(folder / record["relative"]) if record else {}
+    number = 1
     for blob in manifest["blobs"]:
+        number = blob.setdefault("container", number)
         container = (folder / f"unweight-{blob['container']:05}.safetensors").read_bytes()
         against = b"".join(
             bytes(part)
@@ -149,6 +151,16 @@ def restore(folder):
 @every_bundle
 def test_the_specification_is_enough_to_read_them(folder):
     assert digests(restore(folder)) == BUNDLES[folder]
+
+
+def test_the_specification_is_enough_to_read_what_is_written_now(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("unweight.bundle.containers.MAX_CONTAINER_BYTES", 20_000)
+    cli("decompress", FORMAT_2 / "archive", "-o", "plain")
+    cli("compress", "plain", "--for", "archive", "-o", "root")
+    cli("compress", FORMAT_2 / "delta", "-o", "tuned")
+    cli("compress", "tuned", "--base", "root", "-o", "delta")
+    assert (tmp_path / "delta/unweight-00002.safetensors").exists()
+    assert digests(restore(tmp_path / "delta")) == BUNDLES[FORMAT_2 / "delta"]
 
 
 def test_format_2_holds_each_encoding_at_each_width():

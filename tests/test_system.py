@@ -232,10 +232,10 @@ def test_a_delta_records_paths_that_any_system_reads(cli, model, tmp_path):
 
 # The start of the SHA-256 of what Linux writes. When an encoder improves, take the new ones there.
 WRITTEN = {
-    "distribution": "50fcc813b0bfbbc8",
-    "inference": "e264cdc418602c77",
-    "archive": "79db0f1caad51c0f",
-    "delta": "bb5710522635988c",
+    "distribution": "48790d3b1eab0281",
+    "inference": "6dad1cc693db54a5",
+    "archive": "aeb042bb74e43dd1",
+    "delta": "2fa4f0538b4df1b1",
 }
 
 

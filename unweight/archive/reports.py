@@ -25,7 +25,7 @@ Report = dict[str, Any]
 
 # Near what the manifest spends on each, so that a forecast need not build one.
 _MANIFEST_BYTES_PER_CHUNK = 46
-_MANIFEST_BYTES_PER_BLOB = 32
+_MANIFEST_BYTES_PER_BLOB = 18
 
 
 def _sizes(source_bytes: int, bundle_bytes: int) -> Report:

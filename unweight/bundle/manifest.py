@@ -143,6 +143,7 @@ class Manifest:
         """One line of ASCII with no line ending, so that no text conversion can alter it."""
         base_files = sorted({t.file for blob in self.blobs for t in blob.base if t.file})
         numbers = {file: number for number, file in enumerate(base_files)}
+        before = [1, *(blob.container for blob in self.blobs)]
         body: dict[str, Any] = {
             "format": NEWEST_FORMAT,
             "for": self.purpose,
@@ -150,7 +151,10 @@ class Manifest:
             "hub": self.hub,
             "omitted": self.omitted,
             "files": [_file_entry(file) for file in self.files],
-            "blobs": [_blob_entry(blob, numbers) for blob in self.blobs],
+            "blobs": [
+                _blob_entry(blob, last, numbers)
+                for blob, last in zip(self.blobs, before, strict=False)
+            ],
         }
         if base := self.base:
             place = {"hub": base.hub} if base.hub else {"relative": base.relative}
@@ -163,9 +167,11 @@ def _file_entry(file: StoredFile) -> dict[str, Any]:
     return {key: value for key, value in file._asdict().items() if value is not False}
 
 
-def _blob_entry(blob: Blob, file_numbers: dict[str, int]) -> dict[str, Any]:
+def _blob_entry(blob: Blob, last_container: int, file_numbers: dict[str, int]) -> dict[str, Any]:
     chunks = [[*c[:3], f"{c.checksum:016x}", *filter(None, [c.base_digest])] for c in blob.chunks]
-    entry = {"container": blob.container, "chunks": chunks}
+    entry: dict[str, Any] = {"chunks": chunks}
+    if blob.container != last_container:
+        entry["container"] = blob.container
     if blob.base:
         entry["base"] = [
             [file_numbers[file], name if offset is None else offset, size, *(cast or ())]
@@ -235,7 +241,11 @@ def _parse(body: dict[str, Any], version: int, data: bytes) -> Manifest:
     _require(len(body["files"]) <= MAX_FILES, f"it lists more than {MAX_FILES:,} files")
     base = body.get("base") if version > 1 else None
     base_files = [] if base is None else [_text(file, _PATH) for file in base["files"]]
-    blobs = [_parse_blob(entry, version, base_files) for entry in body["blobs"]]
+    blobs: list[Blob] = []
+    for entry in body["blobs"]:
+        if version >= 4:
+            entry.setdefault("container", blobs[-1].container if blobs else 1)
+        blobs.append(_parse_blob(entry, version, base_files))
     _require(bool(blobs), "it lists no weights")
     _require((base is not None) == any(blob.base for blob in blobs), "its base is unused or absent")
     numbers = [blob.container for blob in blobs]
