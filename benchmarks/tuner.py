@@ -31,7 +31,7 @@ ROUNDS = 60
 
 def measure(bundle: Path, plan: Path) -> None:
     start = time.perf_counter()
-    tune_bundle(bundle, plan, BATCH_SIZES, None, "cpu", lambda line: None)
+    tune_bundle(bundle, plan, BATCH_SIZES, None, "cpu", lambda line: None, force=True)
     print(f"Tuning for batch sizes {BATCH_SIZES} took {time.perf_counter() - start:.0f} s")
     default, planned = from_pretrained(bundle), from_pretrained(bundle, plan=plan)
     options = {"do_sample": False, "min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
@@ -49,7 +49,7 @@ def measure(bundle: Path, plan: Path) -> None:
 
     sizes = [from_pretrained(bundle, form).get_memory_footprint() for form in RESIDENT_FORMS]
     budget = sum(sizes) // 2
-    report = tune_bundle(bundle, plan, BATCH_SIZES, budget, "cpu", lambda line: None)
+    report = tune_bundle(bundle, plan, BATCH_SIZES, budget, "cpu", lambda line: None, force=True)
     held = from_pretrained(bundle, plan=plan).get_memory_footprint()
     print(f"Bytes as palette and as Huffman: {sizes[0]:,} and {sizes[1]:,}")
     print(f"A budget of {budget:,} makes {len(report['hard_layers'])} layers hard")

@@ -56,7 +56,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         digests = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
         if route == "revision":
             siblings = [{"rfilename": name} for name in files]
-            return self.reply(200, {"id": repo, "sha": COMMIT, "siblings": siblings})
+            access = {"private": "private" in repo, "gated": "gated" in repo and "auto"}
+            return self.reply(200, {"id": repo, "sha": COMMIT, "siblings": siblings, **access})
         if route == "tree":
             tree = [
                 {"type": "file", "path": n, "size": len(files[n]), "oid": digests[n]} for n in files

@@ -47,7 +47,7 @@ COMMANDS = {
     "generate": f"bundle prompt {ANSWER} {LOADING} --json",
     "chat": f"bundle {ANSWER} {LOADING}",
     "serve": f"bundle --host --port --api-key {LOADING}",
-    "tune": "bundle --batch-sizes -o --output --memory-budget --device --revision --json",
+    "tune": "bundle --batch-sizes -o --output --memory-budget --device --revision --force --json",
     "bench": "--shape --batch-sizes --threads --device --json",
     "doctor": "--json",
     "compile": "--arch -o --output --json",

@@ -135,7 +135,7 @@ def test_a_file_in_use_is_named_and_kept(tmp_path):
     with (
         path.open("rb"),
         pytest.raises(UnweightError, match="plan: is open in another program"),
-        output.staged_file(path) as draft,
+        output.staged_file(path, True) as draft,
     ):
         draft.write_bytes(b"new")
     assert read_folder(tmp_path) == {"plan": b"old"}

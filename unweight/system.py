@@ -189,6 +189,14 @@ def changed_at_ns(status: os.stat_result) -> int:
     return 0 if IS_WINDOWS else status.st_ctime_ns
 
 
+def has_access_list(path: Path) -> bool:
+    """Whether a file has a POSIX access list, as only Linux's can."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            return "system.posix_acl_access" in os.listxattr(path)
+    return False
+
+
 def name_faults(names: Iterable[str]) -> dict[str, str]:
     """Those of a folder's files that this system would take for something else, and why.
 

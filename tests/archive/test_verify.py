@@ -14,6 +14,7 @@ from samples import (
     edit_manifest,
     flip_bit,
     gaussian,
+    model_files,
     model_tensors,
     safetensors_bytes,
     write_folder,
@@ -107,6 +108,31 @@ def test_files_on_one_side_only(cli, bundle, model):
     assert "extra.safetensors: holds weights that are not in" in cli.error("verify", bundle, model)
     (model / "config.json").unlink()
     assert "config.json: is missing" in cli.error("verify", bundle, model)
+
+
+@pytest.mark.parametrize("name", ["ema.pt", "a/model.gguf", "w.npz", "__0_0.distcp", "unnamed"])
+def test_weights_of_any_format_that_the_bundle_lacks_fail_it(cli, model, name):
+    cli("compress", model, "-o", "b")
+    write_folder(model, {name: gaussian(300, 200).tobytes()})
+    report = cli.json("verify", "b", model, status=1)
+    assert report["code"] == "differs" and "holds weights that are not in b" in report["error"]
+
+
+def test_a_bundle_inside_the_model_counts_as_its_weights(cli, model, tmp_path):
+    cli("compress", model, "-o", "b")
+    cli("compress", model, "-o", model / "copy")
+    assert cli.json("verify", "b", model)["not_stored"] == {"copy": "another bundle"}
+    cli("compress", write_folder(tmp_path / "step", model_files(seed=1)), "-o", model / "step")
+    assert "step: is a bundle of weights that are not in b" in cli.error("verify", "b", model)
+
+
+def test_the_verdict_says_only_what_was_compared(cli, model):
+    cli("compress", model, "-o", "b")
+    assert "4 files, identical to model\n" in cli("verify", "b", "model").stdout
+    verdict = "model.safetensors is identical to model/model.safetensors; 3 more checked by digest"
+    assert verdict in cli("verify", "b", "model/model.safetensors").stdout
+    write_folder(model, {"notes.txt": b"new"})
+    assert "4 files, the same as in model; 1 not stored" in cli("verify", "b", "model").stdout
 
 
 def test_size_gate(cli, bundle, purpose):

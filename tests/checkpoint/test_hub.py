@@ -1,4 +1,7 @@
+import errno
+import os
 import shutil
+import socket
 
 import huggingface_hub
 import pytest
@@ -9,7 +12,7 @@ from unweight import UnweightError
 from unweight.checkpoint import hub, repo_files
 
 from mock_hub import COMMIT, TOKEN
-from samples import model_files, read_folder, sharded_files
+from samples import model_files, read_folder, sharded_files, write_folder
 
 COPIES = {"pytorch_model.bin": b"PK", "onnx/model.onnx": b"x", "onnx/model.onnx_data": b"y"}
 ONLY_COPIES = {"adapter_model.bin": b"a", "speaker_model.pt": b"s", "voice[1].onnx": b"v"}
@@ -67,11 +70,58 @@ def test_a_gap_in_a_listed_cache_is_refused(cli, server, lose_the_hub):
     assert "org/name: the cache lacks config.json, and " in cli.error("compress", "org/name")
 
 
-def test_an_unlisted_cache_gets_a_warning(cli, server, lose_the_hub, tmp_path):
+def test_an_unlisted_cache_is_not_taken_for_its_repository(cli, server, lose_the_hub, tmp_path):
     cache_only(["model.safetensors"], tmp_path)
     lose_the_hub()
-    for command in (["compress", "org/name", "-o", "b"], ["verify", "b", "org/name"]):
-        assert "the cache may be incomplete" in cli(*command).stderr
+    (snapshot,) = tmp_path.glob("cache/*/snapshots/*")
+    assert cli.json("compress", snapshot, "-o", "b")["hub"] is None
+    for command in ("compress", "verify b", "inspect", "store add s"):
+        error = cli.json(*command.split(), "org/name", status=1)["error"]
+        assert "may be only partly in the cache" in error and str(snapshot) in error
+
+
+@pytest.mark.parametrize("command", ["store add . org/name", "compress org/name --for archive"])
+def test_an_archive_leaves_out_only_exports(cli, server, tmp_path, monkeypatch, command):
+    checkpoints = {"tf_model.h5": b"h", "original/consolidated.00.pth": b"c"}
+    server.repos["org/name"] |= checkpoints
+    monkeypatch.chdir(write_folder(tmp_path / "here", {}))
+    cli(*command.split())
+    (name,) = os.listdir()
+    left_out = cli.json("verify", name, "org/name")["not_stored"]
+    assert sorted(left_out) == ["onnx/model.onnx", "onnx/model.onnx_data"]
+    cli("decompress", name, "-o", "../r")
+    assert read_folder(tmp_path / "r").keys() == server.repos["org/name"].keys() - left_out.keys()
+
+
+def test_verify_follows_the_bundle_in_what_it_asks_of_the_hub(cli, server, tmp_path):
+    cli("compress", write_folder(tmp_path / "all", server.repos["org/name"]), "-o", "whole")
+    assert f"identical to org/name at {COMMIT}" in cli("verify", "whole", "org/name").stdout
+    cli("compress", "org/name", "-o", "less")
+    assert "; 3 not stored" in cli("verify", "less", "org/name").stdout
+    cli("compress", "less", "--for", "archive", "-o", "archive")
+    assert "pytorch_model.bin: holds weights" in cli.error("verify", "archive", "org/name")
+
+
+def test_a_silent_hub_gives_way_to_the_cache_or_an_error(cli, server, monkeypatch):
+    cli("compress", "org/name", "-o", "b")
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        assert hub.locate("org/name").hub["commit"] == COMMIT
+        report = cli.json("compress", "org/other", status=1)
+    assert report["code"] == "unavailable" and "timed out" in report["error"]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [OSError(errno.EDQUOT, "Over quota"), RuntimeError("No space left on device (os error 28)")],
+)
+def test_a_full_cache_is_not_blamed_on_the_connection(cli, server, monkeypatch, tmp_path, error):
+    def fail(*args, **options):
+        raise error
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
+    assert f"{tmp_path / 'cache'}: the disk is full" in cli.error("compress", "org/name")
 
 
 @pytest.mark.parametrize(
@@ -88,7 +138,8 @@ def test_a_gap_in_the_shards_of_an_unlisted_cache_is_refused(
     server.repos["org/name"] |= {f"a/{name}": data for name, data in sharded_files().items()}
     cache_only(cached, tmp_path)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert "-of-2.safetensors: is missing" in cli.error("compress", "org/name")
+    (snapshot,) = tmp_path.glob("cache/*/snapshots/*")
+    assert "-of-2.safetensors: is missing" in cli.error("compress", snapshot)
 
 
 def test_a_cached_bundle_needs_no_listing(cli, server, model, monkeypatch, tmp_path):
@@ -143,6 +194,7 @@ def test_a_repository_with_no_safetensors_is_stored_and_not_downloaded_to_run(cl
         (["org/typo"], None, "no such public repository", "check the name"),
         (["org/name", "--revision", "v3"], None, "no revision v3", "a branch, tag or commit"),
         (["org/na--me"], None, "not a valid Hub id", "check the name"),
+        (["org/name"], 402, "download allowance", "wait"),
         (["org/name"], 403, "refuses access", "check your token"),
         (["org/name"], 429, "limiting your requests", "wait"),
         (["org/name"], 503, "the Hub is down (HTTP 503)", "try again later"),

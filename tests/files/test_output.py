@@ -40,10 +40,29 @@ def test_force_never_destroys_other_files(cli, bundle, model, tmp_path):
         before = read_folder(tmp_path)
         assert "holds mine/notes.txt" in cli.error(command, source, "-o", target, "--force")
         assert "is or holds the input" in cli.error(command, source, "-o", source, "--force")
-        assert "is or holds the input" in cli.error(command, source, "-o", ".", "--force")
+        assert "holds the current folder" in cli.error(command, source, "-o", ".", "--force")
         file = f"{target}/config.json"
         assert "is not a folder" in cli.error(command, source, "-o", file, "--force")
         assert read_folder(tmp_path) == before
+
+
+@pytest.mark.parametrize("command", [("compress", "../model"), ("decompress", "../b")])
+def test_the_current_folder_is_refused_as_an_output(cli, model, tmp_path, monkeypatch, command):
+    cli("compress", model, "-o", "b")
+    (here := tmp_path / "here").mkdir()
+    monkeypatch.chdir(here)
+    for target in (".", "../here", here):
+        assert "is or holds the current folder" in cli.error(*command, "-o", target)
+    assert os.path.samefile(".", here) and not os.listdir()
+
+
+def test_a_file_is_replaced_only_by_force(tmp_path):
+    (path := tmp_path / "plan.toml").write_text("old")
+    with pytest.raises(UnweightError, match="already exists; pass --force"):
+        output.staged_file(path, force=False).__enter__()
+    with output.staged_file(path, force=True) as draft:
+        draft.write_text("new")
+    assert read_folder(tmp_path) == {"plan.toml": b"new"}
 
 
 def test_force_never_replaces_a_part_of_the_model(cli, model):
@@ -164,7 +183,7 @@ def test_odd_outputs_get_one_line(cli, model, tmp_path):
         "blocked": "is in the way",
         "stuck": "left by an earlier run",
         "x" * 300: "too long",
-        "/": "holds the input",
+        "/": "holds the current folder",
     }.items():
         assert cause in cli.error("compress", model, "-o", target, "--force")
     assert read_folder(precious) == {"new/file": b"1", "old/file": b"2"}
@@ -174,7 +193,7 @@ def test_a_file_never_replaces_anything_but_a_file(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for target in (tmp_path / "pipe", tmp_path):
         with pytest.raises(UnweightError, match="exists and is not a file"):
-            output.staged_file(target).__enter__()
+            output.staged_file(target, True).__enter__()
     assert (tmp_path / "pipe").is_fifo()
 
 

@@ -102,4 +102,8 @@ def test_bad_outputs_and_sizes(cli, bundle):
     Path("notes.toml").write_text("keep = true")
     assert "notes.toml: exists and is no plan" in cli.error("tune", bundle, "-o", "notes.toml")
     assert "notes.toml" in cli.error("tune", bundle, "-o", "notes.toml/plan.toml")
+    plan, _, _ = tuner.tune(unweight.from_pretrained(bundle), CPU, [1], lambda size: 1.0, None)
+    Path("plan.toml").write_text(plan.to_toml())
+    assert "plan.toml: already exists; pass --force" in cli.error("tune", bundle)
+    assert "budget" in cli("tune", bundle, "--force", "--memory-budget", 1, status=1).stderr
     assert "expected a size" in cli("tune", bundle, "--memory-budget", "lots", status=2).stderr

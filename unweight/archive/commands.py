@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 
+from unweight.archive import added, gates, reports, sources
 from unweight.archive import compress as compressing
 from unweight.archive import decompress as decompressing
-from unweight.archive import gates, reports, sources
 from unweight.archive import verify as verifying
 from unweight.archive.reports import Report
 from unweight.bundle.model import BundledModel
@@ -21,6 +21,7 @@ from unweight.checkpoint.folder import open_model
 from unweight.delta.chain import open_bundle
 from unweight.errors import CheckFailed, UnweightError
 from unweight.files.names import MANIFEST_NAME, as_local
+from unweight.files.output import check_not_current
 from unweight.files.progress import Progress, silent
 
 logger = logging.getLogger(__name__)
@@ -52,8 +53,8 @@ def compress(
     makes_delta = base is not None and preset.purpose == "archive"
     if base is not None and not makes_delta and not sources.is_delta(model, revision):
         raise BaseNeedsArchive(f"--base makes an archive, and not --for {preset.purpose}")
-    target = None if output is None else as_local(output)
-    location = hub.locate(model, revision)
+    target = _target(output)
+    location = sources.locate_source(model, revision, preset.purpose == "archive")
     target = target or Path(f"{sources.name_of(location)}.{preset.purpose}")
     source = sources.open_source(location, target, base, preset.threads)
     with bars() as progress:
@@ -81,19 +82,23 @@ def verify(
     model_is_remote = model is not None and hub.is_hub_id(model)
     found = _fetch_bundle(bundle, None if model_is_remote else revision)
     opened = open_bundle(found, base, on_damage="fail")
+    added.refuse_added_weights(found, opened.manifest)
     source = None
     if model is not None:
-        location = hub.locate(model, revision if model_is_remote else None)
+        is_archive, stored = opened.manifest.purpose == "archive", [f.path for f in opened.files]
+        its_revision = revision if model_is_remote else None
+        location = sources.locate_source(model, its_revision, is_archive, stored)
         source = open_model(location, found.path)
     with bars() as progress:
         if source:
-            not_stored = verifying.compare(opened, source, progress)
+            compared, not_stored = verifying.compare(opened, source, progress)
         else:
             verifying.check_digests(opened, progress)
     report = reports.summarize(opened)
     report.update(compared_with=model, min_reduction=min_reduction, max_size=max_size)
+    report.update(compared=[], compared_hub=None, added=added.added_files(found, opened.manifest))
     if source:
-        report["not_stored"] = not_stored
+        report.update(compared=compared, compared_hub=source.hub, not_stored=not_stored)
     if shortfall := gates.failed_gate(report):
         note = f" ({note})" if (note := gates.left_out_of_gates(report)) else ""
         raise CheckFailed(f"{bundle}: is intact, but {shortfall}{note}", report, "gate_failed")
@@ -121,15 +126,18 @@ def decompress(
     bars: Bars = _NO_BARS,
 ) -> Report:
     """Restore all of a bundle's source files, or only `files`."""
-    target = None if output is None else as_local(output)
+    target = _target(output)
     paths = set(map(posixpath.normpath, files))
     location = _fetch_bundle(bundle, revision, paths)
     opened = open_bundle(location, base, files=paths, salvage=salvage)
+    if not (salvage or paths):
+        added.refuse_added_weights(location, opened.manifest, ", or leave it out with --salvage")
     target = target or Path(f"{sources.name_of(location)}.restored")
     with bars() as progress:
-        lost = decompressing.decompress(opened, target, force, progress)
+        lost = decompressing.decompress(opened, location, target, force, progress)
     report = reports.summarize(opened)
     report.update(output=str(target), not_restored=lost)
+    report["added"] = added.added_files(location, opened.manifest)
     report["files"] = [file for file in report["files"] if file["path"] not in lost]
     for path, cause in lost.items():
         logger.warning(f"{path} is not restored: {cause}")
@@ -138,6 +146,14 @@ def decompress(
         outcome = done if report["files"] else "no file is intact"
         raise CheckFailed(f"{bundle}: {outcome}", report, "damaged")
     return report
+
+
+def _target(output: Given | None) -> Path | None:
+    """The output that was given, if any. It is checked before anything is downloaded or read."""
+    if output is None:
+        return None
+    check_not_current(target := as_local(output))
+    return target
 
 
 def _fetch_bundle(bundle: str, revision: str | None, paths: Collection[str] = ()) -> hub.Location:

@@ -9,6 +9,7 @@ from concurrent.futures import Executor, Future
 from contextlib import closing, nullcontext
 from pathlib import Path
 
+from unweight.archive import privacy
 from unweight.bundle.manifest import BaseRecord, Manifest, StoredFile, open_manifest, own_files
 from unweight.bundle.model import BundledFile
 from unweight.bundle.presets import Preset
@@ -25,7 +26,7 @@ from unweight.delta.terms import TermFinder
 from unweight.errors import CorruptBundle, UnweightError
 from unweight.files.digests import Digests, masked
 from unweight.files.local import Folder
-from unweight.files.names import MANIFEST_NAME, lies_loose
+from unweight.files.names import ARRAY_SUFFIXES, MANIFEST_NAME, is_read_by_loaders, lies_loose
 from unweight.files.output import staged_folder
 from unweight.files.progress import Advance, Progress, counted, silent
 from unweight.files.storage import Storage
@@ -34,6 +35,7 @@ from unweight.lowrank.blas import one_blas_thread
 logger = logging.getLogger(__name__)
 
 MAX_CHAIN_DELTAS = 32  # Of a chain that is made by hand. A reader has no limit.
+_MAX_LOOSE_ARRAY_BYTES = 1 << 20
 
 
 def compress(
@@ -45,6 +47,8 @@ def compress(
     base: Base | None = None,
 ) -> Bundle:
     """Write the bundle, decode all of it against a digest of the source, and only then name it."""
+    if preset.purpose != "archive":
+        checkpoint = privacy.without_secrets(checkpoint)
     files = checkpoint.files
     if preset.only and not any(
         preset.encodings(segment) for file in files for segment in file.segments
@@ -55,7 +59,8 @@ def compress(
         base = safeguards.without_source(base, checkpoint)
         _check_base(base, checkpoint, target)
     inputs = [path for model in named for path in model.paths]
-    with staged_folder(target, inputs, loose_names(checkpoint), force, own_files) as folder:
+    loose, readers = loose_names(checkpoint), privacy.readers_of(checkpoint, base, target)
+    with staged_folder(target, inputs, loose, force, own_files, readers) as folder:
         safeguards.check_chains_kept(target, named)
         manifest = write_bundle(folder, checkpoint, target, preset, progress, base)
         safeguards.check_chains_kept(target, named)  # Stand-ins may have been read since.
@@ -74,12 +79,16 @@ def loose_names(checkpoint: Model) -> set[str]:
     """The side files that lie in the bundle under their own names."""
     files = checkpoint.files
     # A model's own code may open any of them, such as a filter bank in a .npy file.
-    runs_own_code = any(f.header for f in files) and any(f.name.endswith(".py") for f in files)
-    return {
-        file.name
-        for file in files
-        if not file.header and lies_loose(file.name) and (runs_own_code or not file.holds_tensors)
-    }
+    can_run = any(file.header for file in files)
+    runs_own_code = can_run and any(file.name.endswith(".py") for file in files)
+    linked = {name for file in files if file.twin_of for name in (file.name, file.twin_of)}
+
+    def is_loose(file: SourceFile) -> bool:
+        is_array = file.name.endswith(ARRAY_SUFFIXES) and file.size <= _MAX_LOOSE_ARRAY_BYTES
+        may_be_opened = runs_own_code or is_read_by_loaders(file.name) or (can_run and is_array)
+        return may_be_opened or not (file.holds_tensors or file.name in linked)
+
+    return {f.name for f in files if not f.header and lies_loose(f.name) and is_loose(f)}
 
 
 def write_bundle(
@@ -172,14 +181,21 @@ class _Writer:
     ) -> Manifest:
         total_bytes = sum(file.size for file in checkpoint.files)
         advance = progress("Compressing", total_bytes)
-        hashes: list[Future[Digests]] = []
-        stored, loose = [], loose_names(checkpoint)
+        hashes: dict[str, Future[Digests]] = {}
+        entries: dict[str, StoredFile] = {}
+        loose = loose_names(checkpoint)
         preset, base = self.encoder
         with closing(BundleWriter(self.storage, preset.purpose == "inference")) as writer:
-            for file in checkpoint.files:
-                hashes.append(self.pool.submit(_hash, file, stop))
+            for file in sorted(checkpoint.files, key=lambda file: file.twin_of is not None):
+                hashes[file.name] = self.pool.submit(_hash, file, stop)
                 kind = "weights" if file.header else "loose" if file.name in loose else "embedded"
-                stored.append(self._store(file, kind, writer, advance))
+                if file.twin_of and loose.isdisjoint((file.name, file.twin_of)):
+                    twin = entries[file.twin_of]._replace(executable=file.is_executable)
+                    entries[file.name] = twin._replace(path=file.name, kind=kind)
+                    advance(file.size)
+                else:
+                    entries[file.name] = self._store(file, kind, writer, advance)
+        stored = [entries[file.name] for file in checkpoint.files]
         used = {tensor.file for blob in writer.blobs for tensor in blob.base if tensor.file}
         base_files = [base.files[name] for name in sorted(used)] if base else []
         base_hashes = {f.name: self.pool.submit(_base_digest, f, stop) for f in base_files}
@@ -198,9 +214,8 @@ class _Writer:
             raise _misread(target) from error
 
         files = []
-        for source, entry, hashed, found in zip(
-            checkpoint.files, stored, hashes, decoded, strict=True
-        ):
+        for source, entry, found in zip(checkpoint.files, stored, decoded, strict=True):
+            hashed = hashes[source.name]
             sha256, xxh3 = str(hashed.result().sha256), hashed.result().xxh3()
             if found.xxh3() != xxh3:
                 raise _misread(source.path)

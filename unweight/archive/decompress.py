@@ -4,13 +4,15 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from unweight.archive import privacy
 from unweight.bundle.containers import CURE
 from unweight.bundle.manifest import own_files
 from unweight.bundle.reader import Bundle
+from unweight.checkpoint.hub import Location
 from unweight.delta import safeguards
 from unweight.errors import InputChanged, UnweightError
 from unweight.files.output import staged_folder, write_file
-from unweight.files.progress import Progress, counted, silent
+from unweight.files.progress import Progress, counted
 
 
 class _NothingIntact(Exception):
@@ -18,7 +20,7 @@ class _NothingIntact(Exception):
 
 
 def decompress(
-    bundle: Bundle, target: Path, force: bool = False, progress: Progress = silent
+    bundle: Bundle, location: Location, target: Path, force: bool, progress: Progress
 ) -> dict[str, str]:
     """Restore the files that `bundle` was opened for.
 
@@ -28,14 +30,14 @@ def decompress(
         bundle.check_base(progress)
     names, lost = {file.path for file in bundle.files}, {}
     inputs = [Path(bundle.manifest_path)]
-    with suppress(_NothingIntact), staged_folder(target, inputs, names, force, own_files) as folder:
+    readers = privacy.readers_of_bundle(bundle, location, target)
+    staged = staged_folder(target, inputs, names, force, own_files, readers)
+    with suppress(_NothingIntact), staged as folder:
         safeguards.check_chains_kept(target, [bundle])
         needed, disk = sum(file.size for file in bundle.files), shutil.disk_usage(folder)
         if disk.total and needed > disk.free:  # Some mounts report no sizes at all.
-            raise UnweightError(
-                f"{target}: needs {needed:,} bytes and its disk has {disk.free:,}; choose another "
-                "output"
-            )
+            cause = f"needs {needed:,} bytes and its disk has {disk.free:,}"
+            raise UnweightError(cause, path=target, hint="choose another output", code="disk_full")
         advance = progress("Restoring", needed)
         for file in bundle.files:
             try:

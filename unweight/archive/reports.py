@@ -17,7 +17,7 @@ from unweight.checkpoint.model import Model, Part
 from unweight.codec.chunks import Chunk, encode_chunk
 from unweight.codec.workers import ordered_map
 from unweight.delta.chain import chain_of
-from unweight.files.names import tensor_role
+from unweight.files.names import is_secret, tensor_role
 from unweight.files.progress import Progress, silent
 from unweight.files.storage import Readable
 
@@ -82,6 +82,7 @@ def summarize(bundle: Bundle) -> Report:
         **_whole_sizes(sum(f.size for f in manifest.files), bundle.stored_bytes(manifest.files)),
         "files": [{"path": f.path, "bytes": f.size, "sha256": f.sha256} for f in bundle.files],
         "not_stored": manifest.omitted,
+        "secrets": [file.path for file in bundle.files if is_secret(file.path)],
     }
 
 
@@ -161,7 +162,8 @@ def describe_model(model: Model, progress: Progress = silent) -> Report:
     # For each purpose, each distinct blob, and whether a safetensors file has it.
     blobs: dict[str, dict[tuple[Chunk, ...], bool]] = {purpose: {} for purpose in PURPOSES}
     loose = loose_names(model)
-    encoded = [file for file in model.files if file.name not in loose]
+    encoded = [f for f in model.files if f.name not in loose]
+    encoded = [file for file in encoded if not file.twin_of or file.twin_of in loose]
     advance = progress("Reading", sum(file.size for file in encoded))
     for file in sorted(encoded, key=lambda file: file.header is not None):
         dtypes.update(tensor.dtype for tensor in (file.header.tensors if file.header else ()))
@@ -175,7 +177,7 @@ def describe_model(model: Model, progress: Progress = silent) -> Report:
                 known[tuple(c[purpose] for c in chunks)] = file.header is not None
 
     whole_bytes = sum(file.size for file in model.files)
-    loose_bytes = whole_bytes - sum(file.size for file in encoded)
+    loose_bytes = sum(file.size for file in model.files if file.name in loose)
     weight_bytes = sum(file.size for file in model.files if file.header)
 
     def expected(known: dict[tuple[Chunk, ...], bool]) -> Report:
@@ -196,6 +198,7 @@ def describe_model(model: Model, progress: Progress = silent) -> Report:
         "exponent_entropy_bits": float((shares * np.log2(1 / shares)).sum()),
         "expected": {purpose: expected(known) for purpose, known in blobs.items()},
         "not_stored": model.omitted,
+        "secrets": [file.name for file in model.files if is_secret(file.name)],
     }
 
 

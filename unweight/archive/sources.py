@@ -1,9 +1,11 @@
 """Opens what the user has named as the source of a bundle, and as its base."""
 
 import logging
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+from unweight.archive.added import refuse_added_weights
 from unweight.bundle.manifest import open_manifest
 from unweight.bundle.model import BundledModel
 from unweight.checkpoint import hub, repo_files
@@ -35,6 +37,18 @@ def is_delta(given: str, revision: str | None) -> bool:
     return False
 
 
+def locate_source(
+    given: str, revision: str | None, is_archive: bool, also: Collection[str] = ()
+) -> hub.Location:
+    """Locate a whole model or bundle. From the Hub it gets what is to be stored, and `also`."""
+
+    def select(names: list[str]) -> list[str]:
+        return [*repo_files.to_store(names, given.partition("/")[2], is_archive), *also]
+
+    hub.check_whole(location := hub.locate(given, revision, select=select))
+    return location
+
+
 def open_source(
     location: hub.Location, output: Path, base: str | Path | None, threads: int | None = None
 ) -> Model:
@@ -42,6 +56,7 @@ def open_source(
     if not is_bundle(location.path):
         return open_model(location, output)
     bundle = open_bundle(location, base, threads, must_use_base=False)
+    refuse_added_weights(location, bundle.manifest)
     for file in bundle.files:
         if file.kind == "loose":
             bundle.open(file)  # From now on, a change to it is seen as one.
@@ -51,6 +66,8 @@ def open_source(
 def open_new_base(given: str, source: Model, output: Path, progress: Progress) -> Base | None:
     """The model or bundle that is given, or else the best of a folder of bundles, if any helps."""
     location = hub.locate(given, select=repo_files.to_use_as_base)
+    if is_bundle(location.path):
+        refuse_added_weights(location, open_manifest(location.storage))
     catalog = Catalog()
     try:
         return open_base(location)

@@ -10,7 +10,8 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from unweight import system
-from unweight.archive import verify
+from unweight.archive import privacy, verify
+from unweight.archive.added import refuse_added_weights
 from unweight.archive.compress import loose_names, write_bundle
 from unweight.bundle.manifest import own_files
 from unweight.bundle.model import BundledModel
@@ -118,6 +119,7 @@ class Store:
                 self.catalog.links.cache_bytes = _cache_bytes(entry)
                 try:
                     if (entry.name, entry.prefix) not in passed:
+                        self._refuse_added_weights(entry)
                         self._check(entry, lambda label, total_bytes: advance)
                         passed.add((entry.name, entry.prefix))
                 except UnweightError as error:
@@ -152,6 +154,10 @@ class Store:
     def _check(self, entry: Entry, progress: Progress) -> None:
         with closing(open_entry(self.catalog, entry, "ignore")) as bundle:
             verify.check_digests(bundle, progress)
+
+    def _refuse_added_weights(self, entry: Entry) -> None:
+        if entry.is_bundle and not entry.location.path.is_symlink():
+            refuse_added_weights(entry.location)
 
     def check_name(self, name: str) -> None:
         twins = [n for n in self._visible_names() if n != name and n.casefold() == name.casefold()]
@@ -216,6 +222,7 @@ class Store:
                 raise UnweightError(cause, path=self.folder, hint="`store list` shows them")
             if not (entry.is_bundle or entry.location.path.is_symlink()):
                 raise UnweightError("is not a bundle, so it is left alone", path=self.folder / name)
+            self._refuse_added_weights(entry)
         leaving, ordered = {self.entries[name] for name in names}, self.in_tree_order()
         safeguards.check_no_dependents_elsewhere(self.folder, leaving)
         staying = [entry for entry in ordered if entry not in leaving]
@@ -319,7 +326,8 @@ class Store:
         preset, marks, loose = Preset("archive"), sketch(source), loose_names(source)
         for base in (*choose_bases(source, target, candidates, open_candidate, progress), None):
             try:
-                with output.staged_folder(target, [], loose, True, own_files) as folder:
+                readers = privacy.readers_of(source, base, target)
+                with output.staged_folder(target, [], loose, True, own_files, readers) as folder:
                     write_bundle(folder, source, target, preset, progress, base, marks)
                     if base and not fits(Entry.read(Location.at(Folder(folder)), place)):
                         raise _Unfit

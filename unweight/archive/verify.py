@@ -5,14 +5,19 @@ from pathlib import Path
 
 import numpy as np
 
+from unweight.archive.added import added_files, added_weights
 from unweight.bundle.manifest import StoredFile, open_manifest
 from unweight.bundle.reader import Bundle
+from unweight.checkpoint.folder import ANOTHER_BUNDLE
+from unweight.checkpoint.hub import Location
 from unweight.checkpoint.model import Model, SourceFile
+from unweight.checkpoint.tensor_files import MIN_UNNAMED_BYTES
 from unweight.codec.layout import Bytes
 from unweight.delta import safeguards
 from unweight.errors import UnweightError
 from unweight.files.digests import Digests
 from unweight.files.local import Folder
+from unweight.files.names import is_named_as_tensors
 from unweight.files.progress import Progress, counted, silent
 
 
@@ -39,8 +44,13 @@ def has_same_files(folder: Path, model: Model, progress: Progress = silent) -> b
     return True
 
 
-def compare(bundle: Bundle, model: Model, progress: Progress = silent) -> dict[str, str]:
-    """Check the digests and compare every byte. Returns the files not stored, with reasons."""
+def compare(
+    bundle: Bundle, model: Model, progress: Progress = silent
+) -> tuple[list[str], dict[str, str]]:
+    """Check the digests and compare every byte.
+
+    Returns the files that were compared, and those that are not stored, with the reasons.
+    """
     stored = {file.path: file for file in bundle.manifest.files}
     sources = {file.name: file for file in model.files}
     root = model.location.path
@@ -50,13 +60,12 @@ def compare(bundle: Bundle, model: Model, progress: Progress = silent) -> dict[s
         is_alone = len(weights) == 1 and sources.keys().isdisjoint(stored)
         sources = {weights[0]: model.files[0]} if is_alone else sources
     elif missing := sorted(stored.keys() - sources.keys()):
-        raise UnweightError(f"{root / missing[0]}: is missing, though {bundle.storage} holds it")
+        raise _differs(root / missing[0], f"is missing, though {bundle.storage} holds it")
 
-    has_no_safetensors = not any(file.header for file in model.files)
     not_stored = {n: why for n, why in model.omitted.items() if n not in stored}
     for name, source in sources.items():
-        if name not in stored and (source.header or (source.holds_tensors and has_no_safetensors)):
-            raise UnweightError(f"{source.path}: holds weights that are not in {bundle.storage}")
+        if name not in stored and source.holds_tensors:
+            raise _differs(source.path, f"holds weights that are not in {bundle.storage}")
         if name not in stored:
             not_stored[name] = "not in the bundle"
 
@@ -73,7 +82,28 @@ def compare(bundle: Bundle, model: Model, progress: Progress = silent) -> dict[s
             f"{bundle.storage}: needs {needed} as its base, so it is no copy of {root}; "
             "compress it again with another base, or none"
         )
-    return not_stored | bundle.manifest.omitted
+    for name, why in model.omitted.items():
+        if why == ANOTHER_BUNDLE and not _has_weights_of(bundle, Folder(root / name)):
+            cause = f"is a bundle of weights that are not in {bundle.storage}"
+            raise _differs(root / name, cause, f"move it out of {root}")
+    return sorted(stored.keys() & sources.keys()), not_stored | bundle.manifest.omitted
+
+
+def _differs(path: Path, cause: str, hint: str | None = None) -> UnweightError:
+    return UnweightError(cause, path=path, hint=hint, code="differs")
+
+
+def _has_weights_of(bundle: Bundle, other: Folder) -> bool:
+    """Whether `bundle` stores every file of weights that another bundle's folder has."""
+    manifest, location = open_manifest(other), Location.at(other)
+    digests = {file.sha256 or file.xxh3 for file in bundle.manifest.files}
+    return not added_weights(location, added_files(location, manifest)) and all(
+        (file.sha256 or file.xxh3) in digests
+        for file in manifest.files
+        if file.kind == "weights"
+        or is_named_as_tensors(file.path)
+        or (file.blobs and file.size >= MIN_UNNAMED_BYTES)
+    )
 
 
 def _compare_file(
@@ -91,7 +121,7 @@ def _compare_file(
         if offset == source.size:
             return
     culprit = _name_culprit(bundle, file, source, offset)
-    raise UnweightError(f"{source.path}: {culprit} from {bundle.storage} at byte {offset:,}")
+    raise _differs(source.path, f"{culprit} from {bundle.storage} at byte {offset:,}")
 
 
 def _name_culprit(bundle: Bundle, file: StoredFile, source: SourceFile, offset: int) -> str:

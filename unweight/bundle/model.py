@@ -6,7 +6,7 @@ from pathlib import Path
 from unweight.bundle.manifest import StoredFile
 from unweight.bundle.reader import Bundle
 from unweight.checkpoint.hub import Location
-from unweight.checkpoint.model import Model, SourceFile
+from unweight.checkpoint.model import Model, SourceFile, with_twins
 from unweight.files.names import MANIFEST_NAME
 from unweight.files.storage import Readable
 
@@ -38,6 +38,8 @@ class BundledModel(Model):
             header = bundle.header(file) if file.kind == "weights" else None
             facts = file.path, location.path / file.path, file.size, (), header, file.executable
             files.append(BundledFile(*facts, bundle, file))
+        blobs = {file.path: file.blobs or file.path for file in bundle.files}
+        files = with_twins(files, lambda file: blobs[file.name])
         return cls(location, files, bundle.manifest.omitted, bundle)
 
     @property

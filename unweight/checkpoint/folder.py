@@ -16,8 +16,8 @@ from unweight.checkpoint.header import (
     LFS_SIGNATURE,
     read_header,
 )
-from unweight.checkpoint.hub import Location
-from unweight.checkpoint.model import Model, SourceFile
+from unweight.checkpoint.hub import Location, is_in_cache
+from unweight.checkpoint.model import Model, SourceFile, with_twins
 from unweight.errors import InputChanged, UnweightError, changed_error
 from unweight.files.limits import (
     MAX_FILES,
@@ -27,12 +27,24 @@ from unweight.files.limits import (
     parse_json,
 )
 from unweight.files.local import InputFile
-from unweight.files.names import NOTE_NAME, STAGING_SUFFIX, is_bundle, is_bundle_part, is_weights
+from unweight.files.names import (
+    NOTE_NAME,
+    STAGING_SUFFIX,
+    is_bundle,
+    is_bundle_part,
+    is_named_as_tensors,
+    is_read_by_loaders,
+    is_weights,
+)
 
 logger = logging.getLogger(__name__)
 
+ANOTHER_BUNDLE = "another bundle"
+
 _INDEX = re.compile(r"(?!\._).*\.safetensors\.index(\.\w+)?\.json")
 _PICKLE_INDEX = re.compile(r"(?!\._).*\.bin\.index(\.\w+)?\.json")
+_PART_LISTS = ("model_index.json", "modules.json")  # Beside them, a folder is a part of the model.
+_LOG = re.compile(r"(?<![a-z])(?:logs?|wandb|std(?:out|err)|slurm)(?![a-z])", re.IGNORECASE)
 _SHARD = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})(\.\w+)?\.safetensors)")
 
 
@@ -47,7 +59,7 @@ class _Folder(Model):
         root = self.location.path
         if root.is_dir():
             names, _ = _list_files(self.location, None)
-            if added := set(names) - {file.name for file in self.files}:
+            if added := set(names) - {file.name for file in self.files} - self.omitted.keys():
                 cause = "was added while the model was being read"
                 raise InputChanged(cause, path=root / min(added), hint="run this again")
 
@@ -66,14 +78,24 @@ def open_model(location: Location, output: Path | None = None) -> Model:
     files = [_open_file(name, root / name, is_weights(name)) for name in names]
     has_safetensors, present = any(file.header for file in files), set(names)
     weight_folders = {posixpath.dirname(file.name) for file in files if file.header}
+    may_be_partial = not location.is_listed if location.hub else is_in_cache(root.absolute())
     for name in names:
         if (_INDEX if has_safetensors else _PICKLE_INDEX).fullmatch(posixpath.basename(name)):
-            _check_index(location, name, present, posixpath.dirname(name) in weight_folders)
-    if not location.is_listed:
-        _check_unlisted_cache(location, present)
+            may_be_stale = not may_be_partial or posixpath.dirname(name) in weight_folders
+            _check_index(root, name, present, may_be_stale)
+    if may_be_partial:
+        _check_shards(root, present)
     if not has_safetensors:
         _check_other_weights(root, files)
-    return _Folder(location, files, omitted)
+    return _Folder(location, with_twins(files, _identity), omitted)
+
+
+def _identity(file: SourceFile) -> object:
+    """What a file shares with the links to it. Some mounts give all files one inode number."""
+    with _named_errors(file.path):
+        status = file.path.stat()
+    is_hard_link = status.st_nlink > 1 and status.st_ino
+    return (status.st_dev, status.st_ino) if is_hard_link else os.path.realpath(file.path)
 
 
 def open_files(location: Location, names: Collection[str]) -> Model:
@@ -129,7 +151,13 @@ def _walk(
         if name in omitted or entry == NOTE_NAME or entry.endswith(STAGING_SUFFIX):
             continue
         with _named_errors(path):
-            mode = path.stat().st_mode
+            try:
+                mode = path.stat().st_mode
+            except FileNotFoundError:
+                if not _is_spare_link(path, name):
+                    raise
+                omitted[name] = "a link to a missing file"
+                continue
         if entry.lower() == ".git":
             omitted[name] = "git history"
         elif stat.S_ISREG(mode):
@@ -140,9 +168,21 @@ def _walk(
             omitted[name] = "a link to a folder above it"
         elif is_bundle(path):
             if os.path.realpath(path) != output:
-                omitted[name] = "another bundle"
+                omitted[name] = ANOTHER_BUNDLE
         else:
             yield from _walk(path, name + "/", omitted, output, above)
+
+
+def _is_spare_link(path: Path, name: str) -> bool:
+    """Whether `path` is a link that a model is whole without."""
+    if not os.path.islink(path):
+        return False
+    names = name, os.readlink(path)
+    is_weights_link = any(is_weights(n) or is_named_as_tensors(n) for n in names)
+    if is_weights_link or any(map(is_in_cache, path.absolute().parents)):
+        return False
+    is_part = not path.suffix and any((path.parent / index).exists() for index in _PART_LISTS)
+    return bool(_LOG.search(name)) or not (is_part or is_read_by_loaders(name))
 
 
 @contextmanager
@@ -153,7 +193,7 @@ def _named_errors(path: Path) -> Iterator[None]:
         if not os.path.islink(path):
             raise changed_error(path, "was removed") from None
         raise UnweightError(
-            f"{path}: is a link to a missing file; download the model again"
+            f"{path}: is a link to a missing file; download the model again, or remove the link"
         ) from None
     except OSError as error:
         raise UnweightError(f"{path}: {error.strerror}") from None
@@ -178,8 +218,8 @@ def index_shards(index: bytes) -> set[str]:
         raise ValueError("is not a valid shard index; download it again") from None
 
 
-def _check_index(location: Location, index: str, names: set[str], lies_by_weights: bool) -> None:
-    root, folder = location.path, posixpath.dirname(index)
+def _check_index(root: Path, index: str, names: set[str], may_be_stale: bool) -> None:
+    folder = posixpath.dirname(index)
     try:
         with _named_errors(root / index), (root / index).open("rb") as file:
             shards = index_shards(file.read(MAX_HEADER_BYTES))
@@ -189,15 +229,15 @@ def _check_index(location: Location, index: str, names: set[str], lies_by_weight
     if not (missing := sorted(shards - names)):
         return
     # An index can outlive its shards, but in a cache they are more likely yet to be downloaded.
-    if len(missing) < len(shards) or not (location.is_listed or lies_by_weights):
+    if len(missing) < len(shards) or not may_be_stale:
         raise UnweightError(
             f"{root / missing[0]}: is missing, though {index} lists it; finish the download"
         )
     logger.warning(f"{root / index}: none of its shards is present; kept as it is")
 
 
-def _check_unlisted_cache(location: Location, names: set[str]) -> None:
-    """Refuse a gap that the shards' own names show, and warn that there may be others."""
+def _check_shards(root: Path, names: set[str]) -> None:
+    """Refuse a gap that the shards' own names show."""
     matches = filter(None, map(_SHARD.fullmatch, sorted(names)))
     for match in {(match[1], match[3]): match for match in matches}.values():
         shards = [f"{match[1]}{n:0{len(match[2])}}{match[3]}" for n in range(int(match[4]) + 1)]
@@ -205,9 +245,5 @@ def _check_unlisted_cache(location: Location, names: set[str]) -> None:
         expected = shards[:-1] if shards[0] in names else shards[1:]
         if missing := [name for name in expected if name not in names]:
             raise UnweightError(
-                f"{location.path / missing[0]}: is missing from the cache; finish the download"
+                f"{root / missing[0]}: is missing from the cache; finish the download"
             )
-    logger.warning(
-        f"{location.path}: the cache may be incomplete, as it has no list of the repository's "
-        "files; run this once with the Hub in reach"
-    )

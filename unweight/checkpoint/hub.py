@@ -4,6 +4,7 @@ import glob
 import logging
 import os
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -11,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from unweight.checkpoint import repo_files
-from unweight.errors import UnweightError
+from unweight.errors import UnweightError, is_disk_full, system_error
+from unweight.files.access import EVERYONE, OWNER, Readers
 from unweight.files.local import Folder
-from unweight.files.names import MANIFEST_NAME, as_local, is_named_as_tensors
+from unweight.files.names import MANIFEST_NAME, as_local, is_bundle, is_named_as_tensors
 from unweight.files.storage import Storage
 
 logger = logging.getLogger(__name__)
@@ -21,6 +23,7 @@ logger = logging.getLogger(__name__)
 Select = Callable[[list[str]], Iterable[str]]
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_NO_SPACE = re.compile(r"No space left|quota exceeded|not enough space", re.IGNORECASE)
 _LOG_IN = "log in with `hf auth login` or HF_TOKEN"
 
 
@@ -35,6 +38,7 @@ class Location:
     is_listed: bool = True  # False for a cache with no list of its repository's files.
     # Downloads more files of the same commit. A local path has nothing to download.
     fetch: Callable[[Iterable[str]], object] = lambda names: None
+    readers: Readers | None = None  # If the Hub has said. Otherwise the files' modes do.
 
     @classmethod
     def at(cls, storage: Storage) -> "Location":
@@ -83,6 +87,17 @@ def locate(
     return Location(path, name or "model")
 
 
+def check_whole(location: Location) -> None:
+    """Refuse a cached model that may be only a part of its repository. A bundle lists itself."""
+    if location.hub and not location.is_listed and not is_bundle(location.path):
+        raise UnweightError(
+            "may be only partly in the cache, which has no list of its files",
+            path=location.hub["repo"],
+            hint=f"run this once with the Hub in reach, or give {location.path} for what is there",
+            code="unavailable",
+        )
+
+
 def locate_commit(hub: dict[str, str], select: Select, **options: Any) -> Location:
     """Like `locate`, for a recorded `Location.hub`, which no local folder can stand in for."""
     return _Repository(hub["repo"], hub["commit"], options).locate(select)
@@ -99,6 +114,7 @@ class _Repository:
         self._options = options
         self._outage: Exception | None = None  # Why the cache is used in the Hub's place.
         self._is_listed = True
+        self._readers: Readers | None = None
         with self._explained():
             try:
                 self._commit, self._names = self._list_on_hub()
@@ -130,14 +146,35 @@ class _Repository:
             {n: copies.get(n, "not downloaded") for n in self._names if n not in wanted},
             self._is_listed,
             lambda names: self._download(set(names), self._commit),
+            self._readers,
         )
 
     def _list_on_hub(self) -> tuple[str, list[str]]:
         if self._options.get("local_files_only"):
             raise self._client.errors.OfflineModeIsEnabled
         api = self._client.HfApi(token=self._options.get("token"))
-        commit = str(api.model_info(self._repo, revision=self._revision).sha)
-        return commit, sorted(api.list_repo_files(self._repo, revision=commit))
+        with self._timed():
+            info = api.model_info(self._repo, revision=self._revision)
+            if info.private or (info.private is False and not info.gated):
+                self._readers = OWNER if info.private else EVERYONE
+            return str(info.sha), sorted(api.list_repo_files(self._repo, revision=info.sha))
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        """Limit the wait for this thread's requests. The client sets no limit on its listings."""
+        thread, seconds = threading.get_ident(), self._client.constants.HF_HUB_ETAG_TIMEOUT
+
+        def set_limits(request: Any) -> None:
+            if threading.get_ident() == thread:
+                limits = request.extensions.get("timeout", {})
+                request.extensions["timeout"] = {k: v or seconds for k, v in limits.items()}
+
+        hooks = self._client.get_session().event_hooks["request"]
+        hooks.append(set_limits)
+        try:
+            yield
+        finally:
+            hooks.remove(set_limits)
 
     def _list_in_cache(self, outage: Exception) -> tuple[str, list[str]]:
         cache = self._options.get("cache_dir")
@@ -169,7 +206,7 @@ class _Repository:
         """The commit's folder, with each wanted file that the repository has."""
         names = sorted(wanted.intersection(self._names) if self._is_listed else wanted)
         if names and not self._outage:
-            with self._explained():
+            with self._explained(), self._timed():
                 folder = self._client.snapshot_download(
                     self._repo,
                     revision=revision,
@@ -183,9 +220,8 @@ class _Repository:
         if missing := [name for name in names if not (self._snapshot / name).is_file()]:
             more = f" and {len(missing) - 1:,} more" if missing[1:] else ""
             cause, cure = self._explain(self._outage or ConnectionError("it stopped answering"))
-            raise UnweightError(
-                f"{self._repo}: the cache lacks {missing[0]}{more}, and {cause}; {cure}"
-            )
+            cause = f"the cache lacks {missing[0]}{more}, and {cause}"
+            raise UnweightError(cause, path=self._repo, hint=cure, code="unavailable")
         return self._snapshot
 
     @contextmanager
@@ -193,12 +229,17 @@ class _Repository:
         try:
             yield
         except Exception as error:  # The HTTP library under the Hub's client has its own hierarchy.
+            # The Xet downloader is not Python, and gives only the system's words.
+            is_answer = isinstance(error, self._client.errors.HfHubHTTPError)
+            if is_disk_full(error) or (not is_answer and _NO_SPACE.search(str(error))):
+                cache = self._options.get("cache_dir") or self._client.constants.HF_HUB_CACHE
+                cause, cure = "the disk is full", "make room, or set HF_HOME to another disk"
+                raise UnweightError(cause, path=cache, hint=cure, code="disk_full") from error
             if isinstance(error, OSError) and error.filename:  # The cache's disk, not the Hub.
-                raise UnweightError(f"{error.filename}: {error.strerror}") from error
+                raise system_error(error) from error
             cause, cure = self._explain(error)
-            raise UnweightError(
-                f"{self._repo}: is not on this disk, and {cause}; {cure}"
-            ) from error
+            cause = f"is not on this disk, and {cause}"
+            raise UnweightError(cause, path=self._repo, hint=cure, code="unavailable") from error
 
     def _explain(self, error: BaseException) -> tuple[str, str]:
         """The cause of a failure of the Hub's client, and its cure."""
@@ -229,11 +270,14 @@ class _Repository:
             return "it is not a valid Hub id", "check the name"
         if status in (401, 403):
             return f"the Hub refuses access (HTTP {status})", f"check your token, or {_LOG_IN}"
+        if status == 402:
+            return "your download allowance on the Hub is spent (HTTP 402)", "wait, or raise it"
         if status == 429:
             return "the Hub is limiting your requests", f"wait a few minutes, or {_LOG_IN}"
         if status and status >= 500:
             return f"the Hub is down (HTTP {status})", "try again later"
         lines = [line for line in str(error).splitlines() if line.strip()]
         detail = re.sub(r" ?\(Request ID.*?\)", "", " ".join(lines[:2])) or type(error).__name__
-        cause = "the Hub did not supply it" if status else "the Hub cannot be reached"
-        return f"{cause} ({detail})", "check the connection and try again"
+        if status:
+            return f"the Hub did not supply it ({detail})", "try again later"
+        return f"the Hub cannot be reached ({detail})", "check the connection and try again"

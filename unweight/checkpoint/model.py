@@ -1,7 +1,7 @@
 """A model's files, and the ranges of each that become blobs and chunks."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from unweight.codec.floats import find_runs
 from unweight.codec.layout import Bytes, Layout
 from unweight.errors import changed_error
 from unweight.files.local import InputFile, check_fingerprint
+from unweight.files.names import is_named_as_tensors, is_secret
 from unweight.files.storage import Readable
 
 MAX_RUN_BYTES = 64 << 10  # Of the small tensors that share a blob.
@@ -50,6 +51,8 @@ class SourceFile:
     fingerprint: tuple[int, ...]
     header: Header | None  # None for a side file.
     is_executable: bool
+    # The file that it is a link to, or that links to it, and whose blobs it can share.
+    twin_of: str | None = field(default=None, kw_only=True)
 
     @cached_property
     def holds_tensors(self) -> bool:
@@ -98,6 +101,19 @@ class SourceFile:
 
     def check_unchanged(self) -> None:
         check_fingerprint(self.path, self.fingerprint)
+
+
+def with_twins(
+    files: list[SourceFile], identity: Callable[[SourceFile], object]
+) -> list[SourceFile]:
+    """Mark the files of one `identity` as twins of the one whose name says most of its format."""
+    first: dict[object, str] = {}
+    twins = {}
+    for file in sorted(files, key=lambda f: (not f.header, not is_named_as_tensors(f.name))):
+        can_share = file.size and not is_secret(file.name)  # A secret may yet be left out.
+        if can_share and (name := first.setdefault(identity(file), file.name)) != file.name:
+            twins[file.name] = replace(file, twin_of=name)
+    return [twins.get(file.name, file) for file in files]
 
 
 def _merge(run: list[Segment]) -> Segment:

@@ -31,15 +31,18 @@ _EXPORTS = (
     rf"onnx/(?:{_PART}){_PRECISION}{_ONNX}",
     rf"(?:openvino/)?openvino_model{_PRECISION}\.(?:bin|xml)",
     r"coreml/.+\.mlpackage/.+",
-    r"(?:original/)?consolidated(?:\.\d+)?\.pth",
 )
+_NATIVE_CHECKPOINT = r"(?:original/)?consolidated(?:\.\d+)?\.pth"  # Meta's and Mistral's own.
 
 
-def to_store(names: list[str], model_name: str) -> list[str]:
-    """A bundle's own files, or all of a model's but its weights in other formats."""
+def to_store(names: list[str], model_name: str, is_archive: bool = False) -> list[str]:
+    """A bundle's own files, or all of a model's but its weights in other formats.
+
+    An archive lacks only the exports. Another checkpoint may be finer, or of another step.
+    """
     if holds_bundle(names):
-        return [name for name in names if is_bundle_part(name) or lies_loose(name)]
-    copies = other_formats(names, model_name)
+        return [n for n in names if is_bundle_part(n) or (lies_loose(n) and not is_weights(n))]
+    copies = other_formats(names, model_name, only_exports=is_archive)
     return [name for name in names if name not in copies]
 
 
@@ -84,7 +87,9 @@ def _weights_to_load(files: list[str], variant: str | None) -> list[str]:
     return weights
 
 
-def other_formats(names: Collection[str], model_name: str) -> dict[str, str]:
+def other_formats(
+    names: Collection[str], model_name: str, only_exports: bool = False
+) -> dict[str, str]:
     """The files that hold the weights of a safetensors file in another format, each with a reason.
 
     Only the names that the libraries and their exporters give such files count. Any other pickle
@@ -95,10 +100,11 @@ def other_formats(names: Collection[str], model_name: str) -> dict[str, str]:
         if key := _saved_model(path.name):
             originals.setdefault((path.parent, key), str(path))
     gguf = rf"(?:(?:ggml-)?model|{re.escape(model_name)}){_PRECISION}\.gguf"
-    export = re.compile("|".join((*_EXPORTS, gguf)), re.IGNORECASE)
+    patterns = (*_EXPORTS, gguf) if only_exports else (*_EXPORTS, gguf, _NATIVE_CHECKPOINT)
+    export = re.compile("|".join(patterns), re.IGNORECASE)
     copies = {}
     for path in (PurePosixPath(name) for name in names if not is_weights(name)):
-        keys = [(path.parent, _saved_model(path.name) or "")]
+        keys = [] if only_exports else [(path.parent, _saved_model(path.name) or "")]
         keys += [
             (folder, "model")
             for folder in path.parents

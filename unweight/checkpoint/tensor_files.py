@@ -18,7 +18,7 @@ from unweight.files.storage import Readable
 
 WHOLE_FILE = "/"  # The label of a file that has no members. What lies between members has none.
 
-_MIN_UNNAMED_BYTES = 64 << 10
+MIN_UNNAMED_BYTES = 64 << 10
 _SAMPLED_BLOCKS = 16
 _SAMPLED_BYTES = _SAMPLED_BLOCKS * BLOCK_BYTES
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # Its signature, and the sizes of the two fields after.
@@ -29,7 +29,7 @@ def is_tensor_file(name: str, open_file: Callable[[], Readable], size: int) -> b
     """Whether a side file is named as weights are, or else a good part of it looks like floats."""
     if is_named_as_tensors(name):
         return size > 0
-    if is_read_by_loaders(name) or size < _MIN_UNNAMED_BYTES:
+    if is_read_by_loaders(name) or size < MIN_UNNAMED_BYTES:
         return False
     file = open_file()
     starts = (size * (2 * i + 1) // (2 * _SAMPLED_BLOCKS) for i in range(_SAMPLED_BLOCKS))

@@ -15,7 +15,7 @@ from unweight.files.names import holds_bundle, is_bundle, is_bundle_part
 @reporting(show.inspected)
 def inspect(path: str, tensors: bool, revision: str | None) -> Report:
     """Describe a bundle, or a model and its bundles' sizes."""
-    from unweight.archive import reports
+    from unweight.archive import added, reports
     from unweight.checkpoint import hub, repo_files
     from unweight.checkpoint.folder import open_model
     from unweight.delta.chain import open_bundle
@@ -26,9 +26,11 @@ def inspect(path: str, tensors: bool, revision: str | None) -> Report:
         return repo_files.to_store(names, path.partition("/")[2])
 
     location = hub.locate(path, revision, select=select)
+    hub.check_whole(location)
     if is_bundle(location.path):
         bundle = open_bundle(location)
         report, listed = reports.describe_bundle(bundle), reports.list_bundle_tensors(bundle)
+        report["added"] = added.added_files(location, bundle.manifest)
     else:
         model = open_model(location)
         with progress_bars() as progress:

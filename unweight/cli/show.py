@@ -43,9 +43,13 @@ def _files(report: Report) -> str:
     return f"{count} file{'s' * (count != 1)}"
 
 
-def not_stored(report: Report) -> None:
+def file_notes(report: Report) -> None:
     for path, reason in report["not_stored"].items():
         say(f"Not stored: {path} ({reason})")
+    for path in report["secrets"]:
+        say(f"May hold secrets: {path}")
+    for path in report.get("added", ()):
+        say(f"Not part of the bundle: {path}")
 
 
 def _sizes(report: Report, gates: str = "") -> None:
@@ -79,12 +83,24 @@ def compressed(report: Report) -> None:
         say(f"Weights: {_shrinkage(report)}")
     say(f"Decoded it again: {_files(report)}, identical to the source")
     _base(report)
-    not_stored(report)
+    file_notes(report)
+
+
+def _verdict(report: Report) -> str:
+    if not (model := report["compared_with"]):
+        kind = "SHA-256" if all(file["sha256"] for file in report["files"]) else "XXH3"
+        return f"{_files(report)}, identical to the source's {kind} digests"
+    if hub := report["compared_hub"]:
+        model += f" at {hub['commit']}"
+    if others := len(report["files"]) - len(report["compared"]):
+        return f"{report['compared'][0]} is identical to {model}; {others} more checked by digest"
+    if report["not_stored"]:
+        return f"{_files(report)}, the same as in {model}; {len(report['not_stored'])} not stored"
+    return f"{_files(report)}, identical to {model}"
 
 
 def verified(report: Report) -> None:
-    against = report["compared_with"] or "the source's SHA-256 digests"
-    say(f"Verified {report['bundle']}: {_files(report)}, identical to {against}")
+    say(f"Verified {report['bundle']}: {_verdict(report)}")
     gates = ""
     if report["min_reduction"] is not None:
         gates += f" (at least {report['min_reduction']:g}%)"
@@ -94,7 +110,7 @@ def verified(report: Report) -> None:
     if gates and (note := left_out_of_gates(report)):
         say(f"Note: {note}")
     _base(report)
-    not_stored(report)
+    file_notes(report)
     if logits := report.get("logits"):
 
         def row(mode: str) -> list[str]:
@@ -117,12 +133,12 @@ def verified(report: Report) -> None:
 
 def restored(report: Report) -> None:
     say(f"Restored {report['output']}: {_files(report)}, identical to the source")
-    not_stored(report)
+    file_notes(report)
 
 
 def inspected(report: Report) -> None:
     (_bundle if report["kind"] == "bundle" else _model)(report)
-    not_stored(report)
+    file_notes(report)
     if "tensor_list" in report:
         say()
         headings = ("Tensor", "Shape", "Type", "Encoding", "Source", "Stored")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import click
 
 from unweight.cli.console import Report, plain
-from unweight.cli.show import not_stored, say, table
+from unweight.cli.show import file_notes, say, table
 from unweight.sizes import size_text
 
 
@@ -25,7 +25,7 @@ def added(report: Report) -> None:
     verbs = {"added": "Added", "unchanged": "Already holds", "repaired": "Repaired"}
     for entry in report["entries"]:
         say(f"{verbs[entry['outcome']]} {_written(entry)}")
-        not_stored(entry)
+        file_notes(entry)
 
 
 def listed(report: Report) -> None:

@@ -9,6 +9,7 @@ from unweight.cli import show_store
 from unweight.cli.console import Report, progress_bars, reporting
 from unweight.cli.options import PATH
 from unweight.errors import CheckFailed, UnweightError
+from unweight.files.names import is_secret
 
 if TYPE_CHECKING:
     from unweight.archive.store import Store
@@ -54,11 +55,10 @@ def add(folder: Path, models: tuple[str, ...], name: str | None) -> Report:
     MODEL is a folder, a file of weights, a Hub id or a bundle.
     """
     from unweight.archive import sources, store
-    from unweight.checkpoint import hub
 
     if name is not None and len(models) > 1:
         raise click.UsageError("--name needs a single MODEL")
-    locations = [hub.locate(model) for model in models]
+    locations = [sources.locate_source(model, None, is_archive=True) for model in models]
     entries: list[Report] = []
     report = {"store": str(folder), "entries": entries}
     with store.writing(folder, create=True) as opened, progress_bars() as progress:
@@ -72,9 +72,9 @@ def add(folder: Path, models: tuple[str, ...], name: str | None) -> Report:
                 done = ", ".join(entry["name"] for entry in entries)
                 message = f"{error}" + f" (stored: {done})" * bool(done)
                 raise CheckFailed(message, report, error.code) from None
-            entries.append(
-                _entry(opened, called) | {"outcome": outcome, "not_stored": source.omitted}
-            )
+            secrets = [file.name for file in source.files if is_secret(file.name)]
+            notes = {"outcome": outcome, "not_stored": source.omitted, "secrets": secrets}
+            entries.append(_entry(opened, called) | notes)
     return report
 
 

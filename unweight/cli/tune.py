@@ -6,7 +6,7 @@ import click
 
 from unweight.cli import show
 from unweight.cli.console import Report, blaming, plain, reporting
-from unweight.cli.options import PATH, device_option, parse_counts, revision_option
+from unweight.cli.options import PATH, device_option, force_option, parse_counts, revision_option
 from unweight.sizes import parse_size
 
 
@@ -24,6 +24,7 @@ from unweight.sizes import parse_size
 )
 @device_option
 @revision_option
+@force_option
 @reporting(show.tuned)
 def tune(
     bundle: str,
@@ -32,6 +33,7 @@ def tune(
     memory_budget: int | None,
     device_map: str,
     revision: str | None,
+    force: bool,
 ) -> Report:
     """Find the fastest plan for BUNDLE on this machine."""
     from unweight.checkpoint import hub, repo_files
@@ -43,4 +45,4 @@ def tune(
         click.echo(plain(line), err=True)
 
     with blaming(folder, "cannot be tuned"):
-        return tune_bundle(folder, output, batch_sizes, memory_budget, device_map, say)
+        return tune_bundle(folder, output, batch_sizes, memory_budget, device_map, say, force)

@@ -15,10 +15,23 @@ NOTE_NAME = ".unweight-deltas"  # Beside a base: the other folders that hold its
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 EXPORT_SUFFIXES = (".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite")
 _TENSOR_SUFFIXES = (*PICKLE_SUFFIXES, *EXPORT_SUFFIXES)
+# No stock loader takes these for a model's weights, and a processor may read a small one.
+ARRAY_SUFFIXES = (".npy", ".npz", ".pkl", ".joblib", ".hdf5", ".keras", ".nemo", ".distcp")
 
 # What transformers and diffusers read beside the weights: configs, vocabularies, templates, code.
 _LOADED = re.compile(r".*\.(?:json|txt|jinja|py|codes|spm|tiktoken|model(?:\.v\d+)?)")
 _OWN_NAME = re.compile(r"unweight\.json|unweight-\d{5,}\.safetensors", re.IGNORECASE)
+_SECRET = re.compile(
+    r"""(?:.*/)?(?:
+        [^/]*\.env | \.env\.(?!example$|sample$|template$|dist$)[^/]+ | \.envrc
+        | [._]netrc | \.git-credentials | \.pypirc | \.npmrc | \.pgpass | \.s3cfg | \.boto
+        | id_(?:rsa|dsa|ecdsa|ed25519) | (?![^/]*pub)[^/]*key\.pem
+        | \.(?:ssh|aws|azure|gnupg)/.+ | \.kube/config | \.docker/config\.json | \.dvc/config\.local
+        | \.?huggingface/(?:token|stored_tokens) | \.?hf_token(?:\.txt)? | kaggle\.json
+        | (?:application_default_)?credentials\.json | \.?secrets\.(?:toml|json|ya?ml)
+    )""",
+    re.IGNORECASE | re.VERBOSE,
+)
 # `Path` leaves one of a URL's two slashes. A scheme of one letter is a drive of Windows.
 _URL = re.compile(r"([A-Za-z][\w+.:-]+):[/\\]+(?:[^/]*@)?([^?#]*)")
 _TENSOR_ROLES = {
@@ -45,7 +58,13 @@ def is_weights(path: str) -> bool:
 
 def is_named_as_tensors(path: str) -> bool:
     """Whether a file has the ending of a format of weights that is not safetensors."""
-    return path.lower().endswith(_TENSOR_SUFFIXES)
+    name = PurePosixPath(path).name.lower()
+    return name.endswith((*_TENSOR_SUFFIXES, *ARRAY_SUFFIXES)) and not name.startswith("._")
+
+
+def is_secret(path: str) -> bool:
+    """Whether a file has a name under which well-known tools keep keys and passwords."""
+    return bool(_SECRET.fullmatch(path))
 
 
 def is_read_by_loaders(path: str) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 from unweight import system
 from unweight.codec.layout import Bytes
 from unweight.errors import UnweightError, system_error
+from unweight.files.access import EVERYONE, Readers, readers_of, restrict
 from unweight.files.limits import MAX_FOLDER_DEPTH
 from unweight.files.local import OutputFile
 from unweight.files.names import STAGING_SUFFIX
@@ -24,13 +25,15 @@ def staged_folder(
     names: Collection[str],
     force: bool,
     owned: Owned = lambda folder: (),
+    readers: Readers = EVERYONE,
 ) -> Iterator[Path]:
     """Yield an empty folder that becomes `target` if the block succeeds, and vanishes if not.
 
     `names` are the files to be written. `sources` are the files or folders that they are made from
     or depend on, which `force` never replaces. `names` is read again after the block, so a name
     that the block removes from it is not replaced either. `force` also replaces the files that
-    `owned` names in the old folder.
+    `owned` names in the old folder. It is closed to all but `readers`, and to any whom the old
+    folder was closed to.
     """
     for name, fault in system.name_faults(names).items():
         raise UnweightError(
@@ -40,6 +43,7 @@ def staged_folder(
     for source in sources:
         if holds(final, source) or holds(final, source.parent):
             raise UnweightError(f"{target}: is or holds the input, {source}; choose another output")
+    check_not_current(target)
     new, old = staging / "new", staging / "old"
     with _naming(target), _parents(staging), _locked(staging, target):
         try:
@@ -51,9 +55,11 @@ def staged_folder(
                 )
             _check_replaceable(target, names, force, owned)
             new.mkdir()
+            _restrict_tree(new, final, readers)  # Before it holds anything.
             yield new
-            _sync_tree(new)
             _check_replaceable(target, names, force, owned)  # Hours may have passed.
+            _restrict_tree(new, final, readers)
+            _sync_tree(new)
             _move_into_place(new, old, final)
             system.sync(final.parent)
         finally:
@@ -61,8 +67,8 @@ def staged_folder(
 
 
 @contextmanager
-def staged_file(target: Path) -> Iterator[Path]:
-    """Yield an empty file that replaces `target` if the block succeeds, and vanishes if not."""
+def staged_file(target: Path, force: bool, readers: Readers = EVERYONE) -> Iterator[Path]:
+    """Yield an empty file that becomes `target` if the block succeeds, and vanishes if not."""
     final, staging = _resolve(target)
     if os.path.exists(final) and not final.is_file():
         raise UnweightError(f"{target}: exists and is not a file; choose another output")
@@ -70,12 +76,39 @@ def staged_file(target: Path) -> Iterator[Path]:
     with _naming(target), _parents(staging), _locked(staging, target):
         try:
             draft.unlink(missing_ok=True)
+            _check_absent(target, force)
             draft.touch()
+            _restrict_tree(draft, final, readers)
             yield draft
+            _check_absent(target, force)
             system.sync(draft)
             system.rename(draft, final)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def check_not_current(target: Path) -> None:
+    """Refuse the working folder, since whoever stands in it would be left in a removed one."""
+    with suppress(FileNotFoundError):  # The working folder itself may be gone.
+        if holds(target, Path.cwd()):
+            cause = "is or holds the current folder, which an output cannot replace"
+            raise UnweightError(cause, path=target, hint="name a new folder, or run this elsewhere")
+
+
+def _check_absent(target: Path, force: bool) -> None:
+    if not force and target.exists():
+        raise UnweightError(f"{target}: already exists; pass --force to replace it")
+
+
+def _restrict_tree(new: Path, final: Path, readers: Readers) -> None:
+    """Close `new` to all but those of `readers` who can read what lies at `final`."""
+    most = 0o777
+    if final.exists():
+        readers &= readers_of([final, *final.rglob("*")], final)
+        most = final.stat().st_mode
+    restrict(new, readers, most)
+    for path in new.rglob("*"):
+        restrict(path, readers, most | 0o555)
 
 
 def tidy(target: Path) -> None:
@@ -163,8 +196,7 @@ def _check_replaceable(target: Path, names: Collection[str], force: bool, owned:
         return
     if not target.is_dir():
         raise UnweightError(f"{target}: exists and is not a folder; choose another output")
-    if not force and any(target.iterdir()):
-        raise UnweightError(f"{target}: already exists; pass --force to replace it")
+    _check_absent(target, force or not any(target.iterdir()))
     present = sorted(_removable_files(target, target))
     replaceable = {*names, *owned(target)}
     for name in present:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from unweight.errors import UnweightError
+from unweight.files.access import readers_of
 from unweight.files.output import staged_file
 from unweight.integrations.models import from_pretrained
 from unweight.integrations.transformers.loading.dense import quieten_transformers
@@ -21,6 +22,7 @@ def tune_bundle(
     budget_bytes: int | None,
     device_name: str,
     say: Callable[[str], None],
+    force: bool,
 ) -> dict[str, Any]:
     if output.exists():
         try:
@@ -29,7 +31,8 @@ def tune_bundle(
             raise UnweightError(f"{output}: exists and is no plan; choose another output") from None
     device = one_device(device_name)
     quieten_transformers()
-    with staged_file(output) as draft:  # Opened first, so that a bad output costs no tuning.
+    # Opened first, so that a bad output costs no tuning.
+    with staged_file(output, force, readers_of([folder], output)) as draft:
         # Under a budget the larger form may not fit, so the smaller one is loaded, on the host.
         model = from_pretrained(folder, "palette" if budget_bytes is None else "huffman")
         if not model.can_generate() or model.config.is_encoder_decoder:
