@@ -172,6 +172,8 @@ def as_format_3(bundle, with_digests=True):
         if body["format"] == 3:
             return
         body["format"] = 3
+        for blob in body["blobs"]:
+            blob["container"] = 1
         for file in body["files"]:
             file["xxh3"] = None if file["sha256"] else file["xxh3"]
         if base := body.get("base"):

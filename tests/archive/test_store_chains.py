@@ -67,7 +67,7 @@ def check_readers_agree(cli, models):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(int(os.environ.get("STORE_SEEDS", 3))))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_stores_of_models_that_share_files(cli, tmp_path, monkeypatch, seed):
     monkeypatch.setattr(store, "MAX_LINKS", 3)
     rng, models, depths, folder = random.Random(seed), {}, {}, tmp_path / "s"

@@ -295,9 +295,10 @@ class Catalog:
             for entry in [entry for folder in folders for entry in folder.entries]:
                 self._admit(entry)
         while found := self._round():
+            for delta in found:  # All at once, so that their order does not matter.
+                del self._pending[delta]
             for delta, base in found.items():
-                if delta in self._pending:
-                    self._link(delta, base)
+                self._link(delta, base)
         self._is_searched = True
 
     def _round(self) -> dict[Entry, Entry]:
