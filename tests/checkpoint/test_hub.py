@@ -208,6 +208,14 @@ def test_each_refusal_has_its_own_line(cli, server, args, failure, cause, cure):
     assert cause in line and cure in line.partition(";")[2]
 
 
+def test_a_signed_address_is_not_shown(cli, server, monkeypatch):
+    def fail(*args, **options):
+        raise RuntimeError("no answer from 'http://127.0.0.1/blob?Signature=made-up'")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
+    assert "(no answer from 'http://127.0.0.1/blob')" in cli.error("compress", "org/name")
+
+
 def test_an_unreachable_hub_is_one_line(cli, server):
     server.stop()
     assert "the Hub cannot be reached (" in cli.error("compress", "org/name")

@@ -278,6 +278,7 @@ class _Repository:
             return f"the Hub is down (HTTP {status})", "try again later"
         lines = [line for line in str(error).splitlines() if line.strip()]
         detail = re.sub(r" ?\(Request ID.*?\)", "", " ".join(lines[:2])) or type(error).__name__
+        detail = re.sub(r"(://[^?\s]*)\?[^\s']*", r"\1", detail)  # A query may be a signature.
         if status:
             return f"the Hub did not supply it ({detail})", "try again later"
         return f"the Hub cannot be reached ({detail})", "check the connection and try again"

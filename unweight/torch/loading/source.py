@@ -134,7 +134,8 @@ class Source:
             if is_model and is_here and self._files.is_added(path):
                 raise UnweightError(
                     f"{self.folder}: is a bundle, and {name} was saved into it afterwards; move "
-                    "what was saved to a folder of its own, and load that"
+                    "what was saved to a folder of its own, and load that",
+                    code="added_weights",
                 )
 
     @property
