@@ -41,7 +41,7 @@ def measure_bundle(
     start = time.perf_counter()
     opened = compress(checkpoint, bundle, Preset(purpose, threads=threads))
     middle = time.perf_counter()
-    decompress(opened, restored, force=True)
+    decompress(opened, hub.Location.at(opened.storage), restored, force=True)
     end = time.perf_counter()
     same = all(filecmp.cmp(f.path, restored / f.name, shallow=False) for f in checkpoint.files)
     with Remote(Transformers, bundle, threads) as fresh:

@@ -117,7 +117,8 @@ def test_bundles(tensors, pad, trailing, purpose, data):
             near = {n: t if isinstance(t, tuple) else stepped(t, 0.1) for n, t in kept}
             write_folder(root / "base", {"other.safetensors": safetensors_bytes(near)})
             purpose, base = "archive", open_base(hub.locate(root / "base"))
-        decompress(compress(model, root / "b", Preset(purpose), base=base), root / "restored")
+        bundle = compress(model, root / "b", Preset(purpose), base=base)
+        decompress(bundle, hub.locate(root / "b"), root / "restored")
         assert read_folder(root / "restored") == files
         read = {
             n: t.view(torch.uint8).numpy().tobytes() for n, t in unweight.iter_tensors(root / "b")

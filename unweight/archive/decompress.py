@@ -12,7 +12,7 @@ from unweight.checkpoint.hub import Location
 from unweight.delta import safeguards
 from unweight.errors import InputChanged, UnweightError
 from unweight.files.output import staged_folder, write_file
-from unweight.files.progress import Progress, counted
+from unweight.files.progress import Progress, counted, silent
 
 
 class _NothingIntact(Exception):
@@ -20,7 +20,11 @@ class _NothingIntact(Exception):
 
 
 def decompress(
-    bundle: Bundle, location: Location, target: Path, force: bool, progress: Progress
+    bundle: Bundle,
+    location: Location,
+    target: Path,
+    force: bool = False,
+    progress: Progress = silent,
 ) -> dict[str, str]:
     """Restore the files that `bundle` was opened for.
 

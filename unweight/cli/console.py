@@ -87,12 +87,12 @@ class Commands(click.Group):
 def _parsing_errors(as_json: bool) -> Iterator[None]:
     try:
         yield
+    except click.exceptions.NoArgsIsHelpError:
+        raise
     except click.UsageError as error:
         if as_json:
             _print_failure(error.format_message(), "usage", {})
-        if not error.message.startswith("Usage:"):  # With no arguments, the message is the help.
-            error.message = plain(error.message)
-        raise
+        raise click.UsageError(plain(error.format_message()), error.ctx) from None
     except UnweightError as error:
         _fail(error, as_json)
 
