@@ -3,7 +3,6 @@
 namespace unweight::ans {
 namespace {
 
-constexpr size_t kBlockElements = 64 * kLanes;
 constexpr size_t kBlockBytes = kBlockElements * sizeof(uint32_t);
 constexpr size_t kStateBytes = sizeof(Stream::states);
 
@@ -136,7 +135,7 @@ std::vector<Frequencies> choose_frequencies(const Loops& loops, const Header& he
   const size_t least_sample =
       base && is_mostly_unchanged(header, source, base) ? 6 * kLeastSample : kLeastSample;
   const size_t stride = std::clamp<size_t>(header.elements / least_sample, 1, kMaxStride);
-  std::vector<Counts> counts(header.contexts());
+  std::vector<uint32_t> counts(header.contexts() * kSymbols);
   for (size_t block = 0; block < blocks.count(); ++block) {
     // Each block starts elsewhere, so that the sample does not keep to a few columns.
     const size_t first = std::min((block * 2654435761 >> 16) % stride, blocks.rounds(block));
@@ -144,8 +143,10 @@ std::vector<Frequencies> choose_frequencies(const Loops& loops, const Header& he
     loops.count(header, blocks.values(source, block) + skipped, blocks.guides(block) + skipped,
                 blocks.rounds(block) - first, stride, counts.data());
   }
-  std::vector<Frequencies> frequencies(counts.size());
-  std::transform(counts.begin(), counts.end(), frequencies.begin(), normalize);
+  std::vector<Frequencies> frequencies;
+  for (size_t row = 0; row < counts.size(); row += kSymbols) {
+    frequencies.push_back(normalize(read_unaligned<Counts>(&counts[row])));
+  }
   return frequencies;
 }
 

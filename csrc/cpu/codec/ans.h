@@ -17,10 +17,13 @@ struct Stream {
   ptrdiff_t words;  // On the stack. A damaged chunk takes it below zero.
 };
 
-// The loops over whole rounds of elements, for one model and one width of element.
+constexpr size_t kBlockElements = 64 * kLanes;
+
+// The loops over whole rounds of a block, for one model and one width of element. Their tables and
+// counts have a row for each context.
 struct Loops {
   void (*count)(const Header& header, const uint8_t* values, const uint8_t* guides, size_t rounds,
-                size_t round_stride, Counts* counts);
+                size_t round_stride, uint32_t* counts);
   void (*encode)(const Header& header, const uint32_t* table, const uint8_t* values,
                  const uint8_t* guides, size_t rounds, Stream& stream, uint8_t* stack);
   void (*decode)(const Header& header, const uint32_t* table, uint8_t* values,

@@ -32,21 +32,35 @@ uint16_t row_scale(const Header& header, const uint8_t* values, size_t count) {
 
 template <class Model>
 void count(const Header& header, const uint8_t* values, const uint8_t* guides, size_t rounds,
-           size_t round_stride, Counts* counts) {
+           size_t round_stride, uint32_t* counts) {
   using Element = typename Model::Element;
   const Model model(header);
+  static_assert(kDeltaContexts * kSymbols <= 1 << 16);
+  uint16_t places[kBlockElements];
+  size_t count = 0;
   for (size_t round = 0; round < rounds; round += round_stride) {
-    uint32_t contexts[kLanes], symbols[kLanes];
     UNWEIGHT_UNROLL
-    for (size_t lane = 0; lane < kLanes; lane += kVectorLanes) {
+    for (size_t lane = 0; lane < kLanes; lane += kVectorLanes, count += kVectorLanes) {
       const size_t at = (round * kLanes + lane) * sizeof(Element);
-      const Lanes guide = widen(guides + at, Element{}), context = model.context(guide);
+      const Lanes guide = widen(guides + at, Element{});
       const Lanes symbol = model.split(model.key(widen(values + at, Element{})), guide).symbol;
-      __builtin_memcpy(contexts + lane, &context, sizeof context);
-      __builtin_memcpy(symbols + lane, &symbol, sizeof symbol);
+      narrow(model.context(guide) * kSymbols + symbol, (uint8_t*)(places + count), uint16_t{});
+    }
+  }
+  // A cloud's processors let no load pass a store whose address is not yet known. So many places
+  // are loaded at once.
+  constexpr size_t kWords = 8, kWordPlaces = sizeof(uint64_t) / sizeof(uint16_t);
+  for (size_t first = 0; first < count; first += kWords * kWordPlaces) {
+    uint64_t words[kWords];
+    UNWEIGHT_UNROLL
+    for (size_t w = 0; w < kWords; ++w) {
+      words[w] = read_unaligned<uint64_t>(places + first + w * kWordPlaces);
+      asm volatile("" : "+r"(words[w]));
     }
     UNWEIGHT_UNROLL
-    for (size_t lane = 0; lane < kLanes; ++lane) ++counts[contexts[lane]][symbols[lane]];
+    for (size_t i = 0; i < kWords * kWordPlaces; ++i) {
+      ++counts[uint16_t(words[i / kWordPlaces] >> 16 * (i % kWordPlaces))];
+    }
   }
 }
 

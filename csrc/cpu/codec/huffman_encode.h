@@ -3,33 +3,38 @@
 namespace huffman_encoder {
 using namespace huffman;
 
+// Plane 0 goes to `first`, and the rest to their places in `planes`.
 template <class Element>
-void split_planes(const uint8_t* source, size_t count, unsigned rotation, uint8_t* planes) {
+void split_planes(const uint8_t* source, size_t count, unsigned rotation, uint8_t* first,
+                  uint8_t* planes) {
   constexpr unsigned kBits = 8 * sizeof(Element);
   size_t i = 0;
   if constexpr (sizeof(Element) == 2) {
     for (; rotation && i + kVectorBytes <= count; i += kVectorBytes) {
       const Words a = load<Words>(source + 2 * i), b = load<Words>(source + 2 * i + kVectorBytes);
       const BytePlanes split = split_words(a << 1 | a >> 15, b << 1 | b >> 15);
-      store(planes + i, split.low);
+      store(first + i, split.low);
       store(planes + count + i, split.high);
     }
   }
   for (; i < count; ++i) {
     Element element = read_unaligned<Element>(source + i * sizeof(Element));
     if (rotation) element = element << 1 | element >> (kBits - 1);
-    for (size_t p = 0; p < sizeof(Element); ++p) planes[p * count + i] = element >> (8 * p);
+    first[i] = element;
+    for (size_t p = 1; p < sizeof(Element); ++p) planes[p * count + i] = element >> (8 * p);
   }
 }
 
-// Mantissas are near to noise, and a sample shows it for a sixteenth of the cost of counting them:
+// Mantissas are near to noise, and a sample shows it for a small part of the cost of counting them:
 // two of its bytes match hardly more often than 1 time in 256.
 inline bool looks_like_noise(const uint8_t* plane, size_t count) {
-  constexpr size_t kStride = 17, kLeastSample = 4096;
-  const uint64_t sampled = count / kStride;
+  constexpr size_t kStride = 17, kWideStride = 67, kLeastSample = 4096;
+  const bool is_large = count / kWideStride >= kLeastSample;
+  const uint64_t sampled = count / (is_large ? kWideStride : kStride);
   if (sampled < kLeastSample) return false;
+  const auto count_sample = is_large ? histogram<kWideStride> : histogram<kStride>;
   uint64_t matches = 0;
-  for (const uint64_t times : histogram<kStride>(plane, sampled)) matches += times * times;
+  for (const uint64_t times : count_sample(plane, sampled)) matches += times * times;
   return matches * 256 * 8 < sampled * sampled * 9;
 }
 
@@ -117,9 +122,9 @@ inline Plan plan_plane(const uint8_t* plane, size_t count) {
 }
 
 // Writes at most 1 + count bytes, and may touch the 8 after them.
-inline uint8_t* write_plane(const uint8_t* plane, size_t count, uint8_t* out) {
-  const Plan plan = plan_plane(plane, count);
+inline uint8_t* write_plane(const Plan& plan, const uint8_t* plane, size_t count, uint8_t* out) {
   *out++ = plan.mode;
+  if (plane == out) return out + plan.min_bytes;  // It is raw or constant, and in place.
   if (plan.mode != kCoded) return std::copy_n(plane, plan.min_bytes, out);
 
   const Lengths& lengths = plan.lengths;
@@ -142,20 +147,19 @@ inline uint8_t* write_plane(const uint8_t* plane, size_t count, uint8_t* out) {
   return out;
 }
 
-inline Scratch<uint8_t> planes_of(const uint8_t* source, Header header) {
-  Scratch<uint8_t> planes(size_t{header.elements} * header.width);
-  const auto split = header.width == 1   ? split_planes<uint8_t>
-                     : header.width == 2 ? split_planes<uint16_t>
-                     : header.width == 4 ? split_planes<uint32_t>
-                                         : split_planes<uint64_t>;
-  split(source, header.elements, header.rotation, planes.data());
-  return planes;
+inline void split(const uint8_t* source, Header header, uint8_t* first, uint8_t* planes) {
+  const auto of_width = header.width == 1   ? split_planes<uint8_t>
+                        : header.width == 2 ? split_planes<uint16_t>
+                        : header.width == 4 ? split_planes<uint32_t>
+                                            : split_planes<uint64_t>;
+  of_width(source, header.elements, header.rotation, first, planes);
 }
 
 // No more than `encode` would write, and within a byte of it for each stream.
 inline size_t min_bytes(const uint8_t* source, Header header) {
   const size_t count = header.elements;
-  const Scratch<uint8_t> planes = planes_of(source, header);
+  const Scratch<uint8_t> planes(count * header.width);
+  split(source, header, planes.data(), planes.data());
   size_t bytes = sizeof header;
   for (size_t p = 0; p < header.width; ++p)
     bytes += 1 + plan_plane(planes.data() + p * count, count).min_bytes;
@@ -164,11 +168,17 @@ inline size_t min_bytes(const uint8_t* source, Header header) {
 
 inline size_t encode(const uint8_t* source, Header header, uint8_t* chunk) {
   const size_t count = header.elements;
-  const Scratch<uint8_t> planes = planes_of(source, header);
+  const Scratch<uint8_t> planes(count * header.width);
   write_unaligned(chunk, header);
   uint8_t* out = chunk + sizeof header;
-  for (size_t p = 0; p < header.width; ++p)
-    out = write_plane(planes.data() + p * count, count, out);
+  uint8_t* const first = out + 1;  // Plane 0 is nearly always raw, and then it is already in place.
+  split(source, header, first, planes.data());
+  for (size_t p = 0; p < header.width; ++p) {
+    const uint8_t* plane = p ? planes.data() + p * count : first;
+    const Plan plan = plan_plane(plane, count);
+    if (!p && plan.mode == kCoded) plane = std::copy_n(first, count, planes.data()) - count;
+    out = write_plane(plan, plane, count, out);
+  }
   const size_t stored_bytes = round_up(out - chunk, kCacheLineBytes);
   std::fill(out, chunk + stored_bytes, 0);
   return stored_bytes;
