@@ -139,6 +139,14 @@ def test_no_chunk_is_larger_than_in_a_distribution_bundle(isa, case):
     assert encode_against(source, layout, ARCHIVE, as_bytes(base))[1].size <= most
 
 
+@pytest.mark.parametrize("name", DISTRIBUTIONS)
+def test_a_large_chunk_takes_the_smaller_encoding(name):
+    bits = DISTRIBUTIONS[name](RNG, (300, 896))
+    source, layout = as_bytes(bits), Layout.of("BF16", bits.shape)
+    sizes = [source.size, huffman.encode(source, layout).size, encode("BF16", bits).size]
+    assert encode_chunk(source, layout, ARCHIVE)[1].size <= min(sizes) + 128
+
+
 def test_damage_to_a_delta_of_few_changes_is_refused_or_harmless(isa):
     base = gaussian(50, 100)
     bits = stepped(base, 0.01)

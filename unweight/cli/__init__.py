@@ -1,5 +1,7 @@
 """The `unweight` command. Commands parse, call and print, and import what is heavy when run."""
 
+import atexit
+import gc
 import os
 import sys
 
@@ -45,6 +47,9 @@ def main() -> None:
 def _tune_for_streaming() -> None:
     # The threads are ours. NumPy's BLAS would start more, which spin for a tenth of a second.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Little of what they allocate is garbage, and the collections at exit alone take 20 ms.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     # glibc would give chunks' buffers back to the system, and fault them in again.
     if mallopt := system.libc_function("mallopt"):
         trim_threshold, mmap_threshold = -1, -3

@@ -10,6 +10,9 @@ from unweight.codec.layout import Bytes, Layout
 MIN_ROW_WEIGHTS = 64
 # Any element can be a delta if it is read as a float. These are the floats for each width.
 _MANTISSA_BITS = {1: 3, 2: 7, 4: 23}
+# A sample of a large chunk gives its Huffman size to about 0.1%, which is mostly close enough.
+_MIN_SAMPLED_BYTES, _PIECE_BYTES, _SAMPLE_STRIDE = 512 << 10, 64, 7
+_CLEAR_SHARE = 0.992
 
 
 def encode(source: Bytes, layout: Layout) -> Bytes | None:
@@ -17,6 +20,14 @@ def encode(source: Bytes, layout: Layout) -> Bytes | None:
     if not layout.mantissa_bits:
         return None
     stored = encode_rows(source, layout)
+    if source.size >= _MIN_SAMPLED_BYTES:
+        pieces = source[: source.size // _PIECE_BYTES * _PIECE_BYTES].reshape(-1, _PIECE_BYTES)
+        sample = pieces[::_SAMPLE_STRIDE].ravel()
+        if (
+            stored.size / source.size
+            < _CLEAR_SHARE * huffman.min_bytes(sample, layout) / sample.size
+        ):
+            return stored
     return stored if stored.size < huffman.min_bytes(source, layout) else None
 
 

@@ -18,6 +18,7 @@ struct Stream {
 };
 
 constexpr size_t kBlockElements = 64 * kLanes;
+constexpr uint32_t kNearSymbols = 64;
 
 // The loops over whole rounds of a block, for one model and one width of element. Their tables and
 // counts have a row for each context.

@@ -49,12 +49,17 @@ UNWEIGHT_INLINE Lanes gather(const uint32_t* table, Lanes at) {
   return Lanes(_mm256_i32gather_epi32((const int*)table, __m256i(at), sizeof *table));
 }
 
-UNWEIGHT_INLINE Lanes gather_near(const uint32_t* table, Lanes at, uint32_t) {
-  return gather(table, at);
+UNWEIGHT_INLINE Lanes gather_near(const uint32_t* table, Lanes at) {
+  return gather(table, at % kNearSymbols);
+}
+
+UNWEIGHT_INLINE bool is_zero(Lanes lanes) {
+  return _mm256_testz_si256(__m256i(lanes), __m256i(lanes));
 }
 
 UNWEIGHT_INLINE uint64_t bytes_equal(const uint8_t* bytes, uint8_t value) {
-  const auto* const halves = (const __m256i_u*)bytes;
+  const __m256i halves[] = {__m256i(widen(bytes, uint32_t{})),
+                            __m256i(widen(bytes + 32, uint32_t{}))};
   const __m256i values = _mm256_set1_epi8(value);
   const uint32_t low = _mm256_movemask_epi8(_mm256_cmpeq_epi8(halves[0], values));
   const uint32_t high = _mm256_movemask_epi8(_mm256_cmpeq_epi8(halves[1], values));

@@ -40,11 +40,14 @@ UNWEIGHT_INLINE Lanes gather(const uint32_t* table, Lanes at) {
   return Lanes(_mm512_mask_i32gather_epi32(__m512i{}, kAll, __m512i(at), table, sizeof *table));
 }
 
-UNWEIGHT_INLINE Lanes gather_near(const uint32_t* table, Lanes at, uint32_t first) {
-  const auto near = __m512i(at - first);
-  if (__builtin_expect(_mm512_test_epi32_mask(near, _mm512_set1_epi32(~63)), 0))
-    return gather(table, at);
-  const auto* const entries = (const __m512i_u*)(table + first);
+UNWEIGHT_INLINE bool is_zero(Lanes lanes) {
+  return !_mm512_test_epi32_mask(__m512i(lanes), __m512i(lanes));
+}
+
+UNWEIGHT_INLINE Lanes gather_near(const uint32_t* table, Lanes at) {
+  const auto near = __m512i(at);
+  __m512i entries[4];
+  for (size_t i = 0; i < 4; ++i) entries[i] = _mm512_loadu_si512(table + 16 * i);
   return Lanes(_mm512_mask_blend_epi32(_mm512_test_epi32_mask(near, _mm512_set1_epi32(32)),
                                        _mm512_permutex2var_epi32(entries[0], near, entries[1]),
                                        _mm512_permutex2var_epi32(entries[2], near, entries[3])));

@@ -1,11 +1,11 @@
 // The rANS loops. Each ans_ISA.cpp includes this inside its namespace, after the primitives that
 // ans_portable.cpp describes, and it defines kLaneKernels from them.
 
-#include "cpu/codec/ans_symbols.h"
-
 constexpr size_t kVectorLanes = sizeof(Lanes) / sizeof(uint32_t);
 constexpr size_t kGroupVectors = kGroupLanes / kVectorLanes;
 constexpr size_t kGroups = kLanes / kGroupLanes;
+
+#include "cpu/codec/ans_symbols.h"
 
 // The scale is the mean of the largest of each four magnitudes, which zeros and outliers hardly
 // move. It is summed in integers, so that every processor gets the same.
@@ -98,23 +98,18 @@ UNWEIGHT_INLINE Lanes push_symbol(Lanes state, Lanes entry, uint8_t*& top) {
   return advance(spill(state, frequency << (kWordBits - kSlotBits), top), frequency, first_slot);
 }
 
-// What a vector of elements adds to its states.
-struct Pushes {
-  Lanes entry, extra;
-};
-
-template <size_t kVectors, class Model>
+template <class Model>
 UNWEIGHT_INLINE void prepare(const Model& model, const uint32_t* table, const uint8_t* values,
                              const uint8_t* guides, Pushes* pushes) {
   using Element = typename Model::Element;
+  if (__builtin_expect(model.look_up_near(table, values, guides, pushes), 1)) return;
   UNWEIGHT_UNROLL
-  for (size_t v = 0; v < kVectors; ++v) {
+  for (size_t v = 0; v < kGroups * kGroupVectors; ++v) {
     const size_t at = v * kVectorLanes * sizeof(Element);
     const Lanes guide = widen(guides + at, Element{});
     const Lanes key = model.key(widen(values + at, Element{}));
     const Coded coded = model.split(key, guide);
-    const Lanes entry =
-        model.look_up(table, model.context(guide) * kSymbols + coded.symbol, guides + at);
+    const Lanes entry = gather(table, model.context(guide) * kSymbols + coded.symbol);
     pushes[v] = {entry, entry & kIsEscaped ? key : coded.extra};
   }
 }
@@ -146,7 +141,7 @@ void encode(const Header& header, const uint32_t* table, const uint8_t* values,
   for (size_t round = rounds; round--;) {
     const size_t at = round * kLanes * sizeof(Element);
     Pushes pushes[kGroups * kGroupVectors];
-    prepare<kGroups * kGroupVectors>(model, table, values + at, guides + at, pushes);
+    prepare(model, table, values + at, guides + at, pushes);
     UNWEIGHT_UNROLL
     for (size_t done = 0; done < kGroups; ++done) {
       const size_t group = kGroups - 1 - done;

@@ -38,9 +38,11 @@ UNWEIGHT_INLINE Lanes gather(const uint32_t* table, Lanes at) {
   return Lanes{table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
 }
 
-UNWEIGHT_INLINE Lanes gather_near(const uint32_t* table, Lanes at, uint32_t) {
-  return gather(table, at);
+UNWEIGHT_INLINE Lanes gather_near(const uint32_t* table, Lanes at) {
+  return gather(table, at % kNearSymbols);
 }
+
+UNWEIGHT_INLINE bool is_zero(Lanes lanes) { return !vmaxvq_u32(uint32x4_t(lanes)); }
 
 UNWEIGHT_INLINE uint64_t bytes_equal(const uint8_t* bytes, uint8_t value) {
   const uint8x16_t bits = vreinterpretq_u8_u64(vdupq_n_u64(0x8040201008040201));

@@ -25,10 +25,12 @@ UNWEIGHT_INLINE Lanes gather(const uint32_t* table, Lanes at) {
   return Lanes{table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
 }
 
-// The same, where most often all lie in the 64 entries from the one that is given.
-UNWEIGHT_INLINE Lanes gather_near(const uint32_t* table, Lanes at, uint32_t) {
-  return gather(table, at);
+// The same, from a table of kNearSymbols entries that repeats.
+UNWEIGHT_INLINE Lanes gather_near(const uint32_t* table, Lanes at) {
+  return gather(table, at % kNearSymbols);
 }
+
+UNWEIGHT_INLINE bool is_zero(Lanes lanes) { return !(lanes[0] | lanes[1] | lanes[2] | lanes[3]); }
 
 // A bit for each of 64 bytes, from the lowest, which is set if it has that value.
 UNWEIGHT_INLINE uint64_t bytes_equal(const uint8_t* bytes, uint8_t value) {

@@ -6,6 +6,11 @@ struct Coded {
   Lanes symbol, extra;  // Only as many low bits of `extra` count as the symbol says.
 };
 
+// What a vector of elements adds to its states.
+struct Pushes {
+  Lanes entry, extra;
+};
+
 UNWEIGHT_INLINE Lanes repeat(uint32_t value) { return Lanes{} + value; }
 UNWEIGHT_INLINE Signed larger(Signed a, Signed b) { return a > b ? a : b; }
 UNWEIGHT_INLINE Signed smaller(Signed a, Signed b) { return a < b ? a : b; }
@@ -44,9 +49,24 @@ struct Scaled : Keys<Element> {
     return Signed(symbol) < int{kZeroSymbols} ? Lanes{} : low_bits;
   }
 
-  // Nearly always the lanes are in one row, and from 12 octaves below its scale to 3 above.
-  UNWEIGHT_INLINE Lanes look_up(const uint32_t* table, Lanes at, const uint8_t* scales) const {
-    return gather_near(table, at, *scales % kScaleContexts * kSymbols + kScaleSymbol - 48);
+  // Looks up a round's symbols if, as nearly always, it is in one row and from 12 octaves below its
+  // scale to 3 above. Then none is a zero or the escape, and they are few enough for registers.
+  UNWEIGHT_INLINE bool look_up_near(const uint32_t* table, const uint8_t* values,
+                                    const uint8_t* scales, Pushes* pushes) const {
+    const int scale = read_unaligned<Element>(scales), context = scale % kScaleContexts;
+    const int last_scale = read_unaligned<Element>(scales + (kLanes - 1) * sizeof(Element));
+    if (scale != last_scale || scale == context) return false;
+    const int lowest = std::max(scale - context - 48, 1);
+    table += context * kSymbols + (lowest - (scale - context) + kScaleSymbol);
+    Lanes seen{};
+    UNWEIGHT_UNROLL
+    for (size_t v = 0; v < kLanes / kVectorLanes; ++v) {
+      const Lanes key = this->key(widen(values + v * kVectorLanes * sizeof(Element), Element{}));
+      const Lanes at = (key >> low_bits) - uint32_t(lowest);
+      pushes[v] = {gather_near(table, at), key};
+      seen |= at;
+    }
+    return is_zero(seen & ~(kNearSymbols - 1));
   }
 
   UNWEIGHT_INLINE Coded split(Lanes key, Lanes scale) const {
@@ -84,8 +104,9 @@ struct Delta : Keys<Element> {
     return Lanes(larger(Signed((symbol & 63) >> kFineBits) - 1, Signed{}));
   }
 
-  UNWEIGHT_INLINE Lanes look_up(const uint32_t* table, Lanes at, const uint8_t*) const {
-    return gather(table, at);
+  UNWEIGHT_INLINE bool look_up_near(const uint32_t*, const uint8_t*, const uint8_t*,
+                                    Pushes*) const {
+    return false;
   }
 
   UNWEIGHT_INLINE Coded split(Lanes key, Lanes base) const {
