@@ -16,6 +16,7 @@ from unweight.checkpoint.header import read_header
 from unweight.cli import main
 from unweight.files.local import InputFile
 
+from mock_bucket import MockBucket
 from mock_hub import MockHub
 from samples import REAL_MODEL, model_files, write_folder
 
@@ -129,6 +130,21 @@ def mock_hub(monkeypatch, tmp_path):
     disable_progress_bars()
     yield server
     server.stop()
+
+
+@pytest.fixture(scope="session")
+def bucket_server():
+    server = MockBucket()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def bucket(bucket_server, monkeypatch, tmp_path):
+    """An empty bucket on loopback, which is all that the real client can reach."""
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / "cache" / name)
+    with bucket_server.in_use():
+        yield bucket_server
 
 
 @pytest.fixture

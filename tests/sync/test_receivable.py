@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from unweight import UnweightError, WeightReceiver, WeightSender
-from unweight.sync.steps import Step
+from unweight.sync.steps import Step, folder_at
 
 
 def weights(step):
@@ -37,7 +37,7 @@ def test_a_step_is_whole_if_one_that_it_would_need_is_gone(tmp_path, loss):
     LOSSES[loss]([sender.send(weights(step)) for step in range(3)])
     for step in (3, 4):
         path = sender.send(weights(step))
-        assert bool(Step(path).follows) == (step == 4)
+        assert bool(Step(folder_at(path)).follows) == (step == 4)
         assert torch.equal(WeightReceiver().receive(path)["w"], weights(step)["w"])
 
 
@@ -46,7 +46,7 @@ def test_the_steps_before_a_whole_one_are_not_needed(tmp_path):
     first = sender.send(weights(0))
     sender.send(weights(1), whole=True)
     shutil.rmtree(first)
-    assert Step(sender.send(weights(2))).follows
+    assert Step(folder_at(sender.send(weights(2)))).follows
 
 
 @pytest.mark.parametrize(

@@ -142,7 +142,7 @@ def test_a_compressed_weight_is_sent_as_its_values(sender):
 
 def test_tied_tensors_are_held_once_and_may_part(sender):
     tensors, receiver = weights(), WeightReceiver()
-    alone = size(WeightSender(sender._folder.with_name("alone")).send(tensors))
+    alone = size(WeightSender(sender._folder.path.with_name("alone")).send(tensors))
     tensors["head"] = tensors["embed"]
     path = sender.send(tensors)
     assert size(path) < alone + 200

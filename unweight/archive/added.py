@@ -3,11 +3,13 @@
 import os
 import posixpath
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from unweight.bundle.manifest import Manifest, own_files
 from unweight.checkpoint.hub import Location
 from unweight.errors import UnweightError
+from unweight.files.client import Denied
 from unweight.files.names import (
     EXPORT_SUFFIXES,
     is_bundle,
@@ -58,6 +60,9 @@ def refuse_added_weights(
 
 
 def _list(location: Location) -> list[str]:
+    if location.remote:
+        with suppress(Denied):
+            return location.remote.all_names()
     if not location.path.is_dir():
         return location.storage.names()
     names = []

@@ -18,11 +18,13 @@ from unweight.bundle.presets import Preset
 from unweight.bundle.reader import fetch_files
 from unweight.checkpoint import hub
 from unweight.checkpoint.folder import open_model
-from unweight.delta.chain import open_bundle
+from unweight.delta.chain import check_local_bases, open_bundle
 from unweight.errors import CheckFailed, UnweightError
 from unweight.files.names import MANIFEST_NAME, as_local
 from unweight.files.output import check_not_current
 from unweight.files.progress import Progress, silent
+from unweight.files.remote import as_remote
+from unweight.files.urls import without_secrets
 
 logger = logging.getLogger(__name__)
 
@@ -53,16 +55,18 @@ def compress(
     makes_delta = base is not None and preset.purpose == "archive"
     if base is not None and not makes_delta and not sources.is_delta(model, revision):
         raise BaseNeedsArchive(f"--base makes an archive, and not --for {preset.purpose}")
-    target = _target(output)
+    if bucket := as_remote(output):
+        bucket.check_writable()
+    target = bucket or _target(output)
     location = sources.locate_source(model, revision, preset.purpose == "archive")
     target = target or Path(f"{sources.name_of(location)}.{preset.purpose}")
-    source = sources.open_source(location, target, base, preset.threads)
+    source = sources.open_source(location, Path(str(target)), base, preset.threads)
     with bars() as progress:
         against = None
         if base is not None and makes_delta:
             against = sources.open_new_base(base, source, target, progress)
         if isinstance(source, BundledModel):
-            source.bundle.check_base(progress)
+            check_local_bases(source.bundle, progress)
         written = compressing.compress(source, target, preset, force, progress, against)
     return reports.summarize(written)
 
@@ -94,7 +98,7 @@ def verify(
             compared, not_stored = verifying.compare(opened, source, progress)
         else:
             verifying.check_digests(opened, progress)
-    report = reports.summarize(opened)
+    report, bundle = reports.summarize(opened), without_secrets(bundle)
     report.update(compared_with=model, min_reduction=min_reduction, max_size=max_size)
     report.update(compared=[], compared_hub=None, added=added.added_files(found, opened.manifest))
     if source:
@@ -144,7 +148,7 @@ def decompress(
     if lost:
         done = f"only {len(report['files'])} of {len(opened.files)} files are restored in {target}"
         outcome = done if report["files"] else "no file is intact"
-        raise CheckFailed(f"{bundle}: {outcome}", report, "damaged")
+        raise CheckFailed(f"{without_secrets(bundle)}: {outcome}", report, "damaged")
     return report
 
 

@@ -14,6 +14,7 @@ from unweight.bundle.manifest import BaseRecord, Manifest, StoredFile, open_mani
 from unweight.bundle.model import BundledFile
 from unweight.bundle.presets import Preset
 from unweight.bundle.reader import Bundle
+from unweight.bundle.upload import staged_upload
 from unweight.bundle.writer import BundleWriter, Encoded
 from unweight.checkpoint.hub import Location
 from unweight.checkpoint.model import Model, SourceFile
@@ -29,6 +30,7 @@ from unweight.files.local import Folder
 from unweight.files.names import ARRAY_SUFFIXES, MANIFEST_NAME, is_read_by_loaders, lies_loose
 from unweight.files.output import staged_folder
 from unweight.files.progress import Advance, Progress, counted, silent
+from unweight.files.remote import RemoteFolder
 from unweight.files.storage import Storage
 from unweight.lowrank.blas import one_blas_thread
 
@@ -40,7 +42,7 @@ _MAX_LOOSE_ARRAY_BYTES = 1 << 20
 
 def compress(
     checkpoint: Model,
-    target: Path,
+    target: Path | RemoteFolder,
     preset: Preset,
     force: bool = False,
     progress: Progress = silent,
@@ -53,26 +55,34 @@ def compress(
     if preset.only and not any(
         preset.encodings(segment) for file in files for segment in file.segments
     ):
-        logger.warning(f"{checkpoint.location.path}: no tensor is named like an MLP matrix")
+        logger.warning(f"{checkpoint.location.folder}: no tensor is named like an MLP matrix")
     named = [checkpoint, *([base.model] if base else [])]
     if base:
         base = safeguards.without_source(base, checkpoint)
         _check_base(base, checkpoint, target)
-    inputs = [path for model in named for path in model.paths]
-    loose, readers = loose_names(checkpoint), privacy.readers_of(checkpoint, base, target)
-    with staged_folder(target, inputs, loose, force, own_files, readers) as folder:
-        safeguards.check_chains_kept(target, named)
-        manifest = write_bundle(folder, checkpoint, target, preset, progress, base)
-        safeguards.check_chains_kept(target, named)  # Stand-ins may have been read since.
-        safeguards.check_dependents_served(target, folder)
-        if base and manifest.base and not manifest.base.hub:
-            places.leave_note(base.model.location.path, target)
+    if isinstance(target, RemoteFolder):
+        safeguards.check_bucket_kept(target, named)
+        with staged_upload(target, loose_names(checkpoint), force) as draft:
+            manifest = write_bundle(draft, checkpoint, target, preset, progress, base)
+            safeguards.check_bucket_kept(target, named)  # Stand-ins may have been read since.
+            safeguards.check_neighbours_served(target, manifest)
+    else:
+        inputs = [path for model in named for path in model.paths]
+        loose, readers = loose_names(checkpoint), privacy.readers_of(checkpoint, base, target)
+        with staged_folder(target, inputs, loose, force, own_files, readers) as folder:
+            safeguards.check_chains_kept(target, named)
+            manifest = write_bundle(Folder(folder), checkpoint, target, preset, progress, base)
+            safeguards.check_chains_kept(target, named)
+            safeguards.check_dependents_served(target, folder)
+            if base and manifest.base and not (manifest.base.hub or manifest.base.path):
+                places.leave_note(base.model.location.path, target)
     if base and not manifest.base:
         logger.warning(
             f"{base.name}: has no tensor like the model's, outside the model's own files, so the "
             "bundle does not need it"
         )
-    return open_bundle(Location.at(Folder(target)), threads=preset.threads)
+    written = Folder(target) if isinstance(target, Path) else target
+    return open_bundle(Location.at(written), threads=preset.threads)
 
 
 def loose_names(checkpoint: Model) -> set[str]:
@@ -92,9 +102,9 @@ def loose_names(checkpoint: Model) -> set[str]:
 
 
 def write_bundle(
-    folder: Path,
+    folder: Storage,
     checkpoint: Model,
-    target: Path,
+    target: Path | RemoteFolder,
     preset: Preset,
     progress: Progress,
     base: Base | None,
@@ -106,7 +116,7 @@ def write_bundle(
             one_blas_thread() if base else nullcontext(),
             shared_pool(preset.threads) as (pool, stop),
         ):
-            writer = _Writer(Folder(folder), Encoder(preset, base), pool, sketch)
+            writer = _Writer(folder, Encoder(preset, base), pool, sketch)
             manifest = writer.write(checkpoint, target, progress, stop)
     except UnweightError:
         _check_unchanged(checkpoint, base)  # A change would be the real cause.
@@ -119,11 +129,11 @@ def write_bundle(
     return manifest
 
 
-def _check_base(base: Base, checkpoint: Model, target: Path) -> None:
+def _check_base(base: Base, checkpoint: Model, target: Path | RemoteFolder) -> None:
     if (chain := chain_of(base)) and len(chain.bases()) >= MAX_CHAIN_DELTAS:
         cause = f"is a chain of more than {MAX_CHAIN_DELTAS} deltas, the limit"
         raise UnweightError(cause, path=target, hint="use a base that is nearer to the start")
-    if needed := safeguards.needed_source(base, checkpoint, target):
+    if needed := safeguards.needed_source(base, checkpoint, Path(str(target))):
         raise UnweightError(
             f"{target}: would need {needed}, which is part of what it is made from; "
             "choose another base"
@@ -154,12 +164,16 @@ def _base_digest(file: SourceFile, stop: threading.Event) -> str:
     return _hash(file, stop, with_sha256=False).xxh3()
 
 
-def _record(base: Base, target: Path, digests: dict[str, str]) -> BaseRecord:
+def _record(base: Base, target: Path | RemoteFolder, digests: dict[str, str]) -> BaseRecord:
     location = base.model.location
     if location.hub:
         return BaseRecord(None, location.hub, digests)
-    if (path := places.path_between(target, location.path)) is None:
-        logger.warning(f"{target}: lies on another drive than its base; give its readers --base")
+    if location.remote:
+        path = None if isinstance(target, Path) else target.url.path_to(location.remote.url)
+        return BaseRecord(path, None, digests, None if path else str(location.remote))
+    path = places.path_between(target, location.path) if isinstance(target, Path) else None
+    if path is None:
+        logger.warning(f"{target}: does not lie on its base's drive; give its readers --base")
     return BaseRecord(path or f"../{location.path.name}", None, digests)
 
 
@@ -177,7 +191,11 @@ class _Writer:
     sketch: dict[str, str] | None
 
     def write(
-        self, checkpoint: Model, target: Path, progress: Progress, stop: threading.Event
+        self,
+        checkpoint: Model,
+        target: Path | RemoteFolder,
+        progress: Progress,
+        stop: threading.Event,
     ) -> Manifest:
         total_bytes = sum(file.size for file in checkpoint.files)
         advance = progress("Compressing", total_bytes)
@@ -224,7 +242,7 @@ class _Writer:
         record = _record(base, target, digests) if base and used else None
         writer.commit(manifest := dataclasses.replace(manifest, files=files, base=record))
         if open_manifest(self.storage) != manifest:
-            raise _misread(target / MANIFEST_NAME)
+            raise _misread(f"{target}/{MANIFEST_NAME}")
         return manifest
 
     def _read_back(self, manifest: Manifest, advance: Advance) -> Iterator[Digests]:
@@ -264,5 +282,5 @@ class _Writer:
         return StoredFile(file.name, kind, file.size, None, tuple(blobs), None, file.is_executable)
 
 
-def _misread(path: Path) -> UnweightError:
+def _misread(path: object) -> UnweightError:
     return UnweightError(f"{path}: did not read back as it was, so nothing was saved")

@@ -10,6 +10,7 @@ from unweight.bundle.manifest import own_files
 from unweight.bundle.reader import Bundle
 from unweight.checkpoint.hub import Location
 from unweight.delta import safeguards
+from unweight.delta.chain import check_local_bases
 from unweight.errors import InputChanged, UnweightError
 from unweight.files.output import staged_folder, write_file
 from unweight.files.progress import Progress, counted, silent
@@ -31,7 +32,7 @@ def decompress(
     If it was opened to salvage, those that fail are left out, and returned with their causes.
     """
     if not bundle.salvage:
-        bundle.check_base(progress)
+        check_local_bases(bundle, progress)
     names, lost = {file.path for file in bundle.files}, {}
     inputs = [Path(bundle.manifest_path)]
     readers = privacy.readers_of_bundle(bundle, location, target)

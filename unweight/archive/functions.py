@@ -3,11 +3,15 @@
 import math
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from unweight.archive import commands
 from unweight.bundle.presets import PURPOSES, Preset
 from unweight.errors import UnweightError, system_error
+from unweight.files.progress import transfer_bar
+from unweight.files.urls import is_url
 from unweight.sizes import parse_size
 
 
@@ -76,6 +80,8 @@ def _text(given: str | os.PathLike[str] | None) -> str | None:
 
 
 def _run(command: Callable[..., dict[str, Any]], *args: Any, **options: Any) -> dict[str, Any]:
+    if any(map(is_url, (*args, *options.values()))):
+        options["bars"] = partial(nullcontext, transfer_bar)
     try:
         return {"ok": True, **command(*args, **options)}
     except OSError as error:

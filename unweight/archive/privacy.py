@@ -39,7 +39,7 @@ def _readers(location: Location, paths: list[Path], output: Path) -> access.Read
     if location.readers is not None:
         return location.readers
     root = location.path
-    if not root.exists():  # It is in a bucket, whose readers are not this machine's users.
+    if not root.exists():  # Reading it will say so.
         return access.EVERYONE
     kinds = is_weights, is_named_as_tensors, is_bundle_part
     at_top = [root / n for n in location.storage.names() if any(is_kind(n) for is_kind in kinds)]

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Collection
-from contextlib import suppress
 from pathlib import Path
 
 from unweight.archive.added import refuse_added_weights
@@ -17,24 +16,30 @@ from unweight.delta.chain import as_base, open_base, open_bundle, open_entry
 from unweight.delta.choice import choose_bases
 from unweight.delta.entries import Entry
 from unweight.errors import UnweightError
+from unweight.files.client import Denied, Unavailable
 from unweight.files.local import Folder
-from unweight.files.names import MANIFEST_NAME, is_bundle, model_name
+from unweight.files.names import MANIFEST_NAME, model_name
 from unweight.files.progress import Progress
+from unweight.files.remote import RemoteFolder
+from unweight.files.urls import without_secrets
 
 logger = logging.getLogger(__name__)
 
 
 def name_of(location: hub.Location) -> str:
     """What to call an output that is made from a model or a bundle."""
-    return model_name(location.name) if is_bundle(location.path) else location.name
+    return model_name(location.name) if location.is_bundle else location.name
 
 
 def is_delta(given: str, revision: str | None) -> bool:
     """Whether `given` is a delta bundle. Downloads only its manifest."""
-    with suppress(UnweightError):
+    try:
         location = hub.locate(given, revision, select=lambda names: [MANIFEST_NAME])
         return open_manifest(location.storage).base is not None
-    return False
+    except (Denied, Unavailable):
+        raise
+    except UnweightError:
+        return False
 
 
 def locate_source(
@@ -53,7 +58,7 @@ def open_source(
     location: hub.Location, output: Path, base: str | Path | None, threads: int | None = None
 ) -> Model:
     """A model, or the one that a bundle holds. If that is a delta, `base` may hold its base."""
-    if not is_bundle(location.path):
+    if not location.is_bundle:
         return open_model(location, output)
     bundle = open_bundle(location, base, threads, must_use_base=False)
     refuse_added_weights(location, bundle.manifest)
@@ -63,10 +68,12 @@ def open_source(
     return BundledModel.of(bundle, location)
 
 
-def open_new_base(given: str, source: Model, output: Path, progress: Progress) -> Base | None:
+def open_new_base(
+    given: str, source: Model, output: Path | RemoteFolder, progress: Progress
+) -> Base | None:
     """The model or bundle that is given, or else the best of a folder of bundles, if any helps."""
     location = hub.locate(given, select=repo_files.to_use_as_base)
-    if is_bundle(location.path):
+    if location.is_bundle:
         refuse_added_weights(location, open_manifest(location.storage))
     catalog = Catalog()
     try:
@@ -79,8 +86,11 @@ def open_new_base(given: str, source: Model, output: Path, progress: Progress) -
         catalog.resolve(entry, may_download=True)
         return as_base(open_entry(catalog, entry, "fail", threads=1), entry.location)
 
-    entries = [entry for entry in bundles if entry.place != Folder(output).folder(".")]
-    if bases := choose_bases(source, output, entries, open_candidate, progress):
+    place = Folder(output).folder(".") if isinstance(output, Path) else output
+    entries = [entry for entry in bundles if entry.place != place]
+    if bases := choose_bases(source, Path(str(output)), entries, open_candidate, progress):
         return bases[0]
-    logger.warning(f"{given}: holds no bundle like the model, so the bundle does not need it")
+    logger.warning(
+        f"{without_secrets(given)}: holds no bundle like the model, so the bundle does not need it"
+    )
     return None

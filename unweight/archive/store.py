@@ -328,7 +328,7 @@ class Store:
             try:
                 readers = privacy.readers_of(source, base, target)
                 with output.staged_folder(target, [], loose, True, own_files, readers) as folder:
-                    write_bundle(folder, source, target, preset, progress, base, marks)
+                    write_bundle(Folder(folder), source, target, preset, progress, base, marks)
                     if base and not fits(Entry.read(Location.at(Folder(folder)), place)):
                         raise _Unfit
                     self.catalog.links.close()

@@ -85,6 +85,7 @@ class StoredChunk(NamedTuple):
         try:
             yield
         except _native.FormatError as error:
+            self.container.check_unchanged()  # A change would be the real cause.
             raise damage(self.container.path, f"a chunk of {self.label} {error}") from None
 
 

@@ -22,6 +22,7 @@ from unweight.files.limits import MAX_FILES, MAX_FOLDER_DEPTH, MAX_MANIFEST_BYTE
 from unweight.files.local import Folder
 from unweight.files.names import MANIFEST_NAME, NOTE_NAME, holds_bundle, is_bundle_part
 from unweight.files.storage import Storage
+from unweight.files.urls import is_url, without_secrets
 
 NEWEST_FORMAT = 4
 
@@ -38,7 +39,7 @@ class BaseRecord(NamedTuple):
     relative: str | None  # The path from the delta, or from the home folder if it starts with ~.
     hub: dict[str, str] | None
     digests: dict[str, str]  # By file. Formats 2 and 3 may have none.
-    path: str | None = None  # The absolute path, which only formats 2 and 3 have.
+    path: str | None = None  # A URL, or in formats 2 and 3 the absolute path.
 
 
 class BaseTensor(NamedTuple):
@@ -158,6 +159,7 @@ class Manifest:
         }
         if base := self.base:
             place = {"hub": base.hub} if base.hub else {"relative": base.relative}
+            place = {"url": base.path} if base.path else place
             digests = [base.digests[file] for file in base_files]
             body["base"] = place | {"files": base_files, "digests": digests}
         return seal(body | ({} if self.sketch is None else {"sketch": self.sketch}))
@@ -303,6 +305,10 @@ def _parse_base(body: dict[str, Any], version: int, blobs: list[Blob]) -> BaseRe
         _text(hub["repo"], r"\w[\w.-]*/\w[\w.-]*")
         _text(hub["commit"], "[0-9a-f]{40}")
         return BaseRecord(None, hub, digests)
+    if version >= 4 and "url" in entry:
+        url = _text(entry["url"], _PATH)
+        _require(is_url(url) and url == without_secrets(url), "its base's URL is malformed")
+        return BaseRecord(None, None, digests, url)
     if version >= 4:
         return BaseRecord(_text(entry["relative"], f"(?!/){_PATH}"), None, digests)
     path = _text(entry["path"], f"(?=/){_PATH}")

@@ -1,6 +1,6 @@
 """A bundle's BF16 matrices in palette form: mapped if they are stored so, and else recoded."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from unweight import _native
 from unweight._native import MAX_CHUNK_SOURCE_BYTES
@@ -10,7 +10,8 @@ from unweight.codec import palette
 from unweight.codec.layout import Bytes, reserve
 from unweight.codec.workers import ordered_map
 from unweight.errors import CorruptBundle
-from unweight.files.storage import File
+from unweight.files.progress import transfer_bar
+from unweight.files.storage import File, FileRange
 
 # Matrices that are read together share memory in groups of this much, so that it has huge pages.
 GROUP_SOURCE_BYTES = 32 << 20
@@ -88,8 +89,27 @@ class StoredMatrix:
             spare.append(buffer)
 
 
-def read_ahead(matrices: Iterable[StoredMatrix], threads: int | None) -> None:
-    """Do the reading of matrices that will all be kept. Alone, a small one cannot fill threads."""
+def _expect(matrices: Sequence[StoredMatrix]) -> None:
+    """Announce the order in which matrices of one bundle will be read."""
+    chunks = (stored for matrix in matrices for stored in matrix._chunks)
+    if matrices:
+        matrices[0]._bundle.storage.expect(_ranges(chunks), transfer_bar)
+
+
+def _ranges(chunks: Iterable[StoredChunk]) -> Iterator[FileRange]:
+    for stored in chunks:
+        if term := stored.prediction and stored.prediction.term:
+            yield term.container, term.offset, term.entry.stored_bytes
+        yield stored.container, stored.offset, stored.chunk.stored_bytes
+
+
+def read_ahead(
+    matrices: Iterable[StoredMatrix], threads: int | None, others: Iterable[StoredMatrix] = ()
+) -> None:
+    """Do the reading of matrices that will all be kept. Alone, a small one cannot fill threads.
+
+    `others` are those that will be read afterwards, in order.
+    """
     groups: list[list[StoredMatrix]] = []
     size = GROUP_SOURCE_BYTES
     for matrix in sorted(matrices, key=lambda matrix: -matrix.source_bytes):
@@ -98,6 +118,7 @@ def read_ahead(matrices: Iterable[StoredMatrix], threads: int | None) -> None:
             size = 0
         groups[-1].append(matrix)
         size += matrix.source_bytes
+    _expect([*(matrix for group in groups for matrix in group), *others])
     list(ordered_map(_read_group, groups, threads, max_ahead=len(groups)))
 
 

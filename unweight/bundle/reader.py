@@ -4,7 +4,7 @@ import bisect
 import difflib
 import functools
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Executor
 from typing import NamedTuple
 
@@ -40,6 +40,8 @@ from unweight.files.limits import MAX_HEADER_BYTES
 from unweight.files.names import CONTAINER_NAME, MANIFEST_NAME
 from unweight.files.progress import Progress, silent
 from unweight.files.storage import File, Readable, Storage
+
+_OPENING_THREADS = 16  # They only wait for replies.
 
 
 class Placed(NamedTuple):
@@ -98,10 +100,11 @@ class Bundle:
         loose = [file.path for file in self.files if file.kind == "loose"]
         return [*map(CONTAINER_NAME.format, numbers), *loose]
 
-    def open_containers(self) -> None:
+    def open_containers(self) -> list[File]:
         """Open the containers that `files` need, which checks their sizes and headers."""
-        for blob in self.used_blobs:
-            self._container(blob.container)
+        numbers = sorted({blob.container for blob in self.used_blobs})
+        threads = _OPENING_THREADS if self.storage.is_remote else 1
+        return list(ordered_map(self._container, numbers, threads))
 
     def close(self) -> None:
         """Let go of its files and those of its base. Reading opens them again."""
@@ -195,6 +198,7 @@ class Bundle:
         if is_intact:
             return
         if file.kind == "loose":
+            self.check_unchanged()  # A change would be the real cause.
             raise damage(self.storage.path_of(file.path), "was changed or damaged")
         raise damage(self.storage, f"{file.path} does not match its source's SHA-256 or XXH3")
 
@@ -204,9 +208,19 @@ class Bundle:
         if file.kind == "loose":
             loose = self.open(file)
             return (loose.read(s.start, s.stop - s.start) for s in Layout().cut(file.size))
-        return ordered_map(
-            StoredChunk.decode, self._file_chunks(file), threads or self.threads, pool=pool
+        chunks = self._file_chunks(file)
+        if sum(len(self.manifest.blobs[blob].chunks) for blob in file.blobs) > 1:
+            self.expect(file.blobs)
+        return ordered_map(StoredChunk.decode, chunks, threads or self.threads, pool=pool)
+
+    def expect(self, blobs: Iterable[int], progress: Progress = silent) -> None:
+        """Announce the blobs that will be read next, in order, so that they are fetched ahead."""
+        stored = self.manifest.blobs
+        ranges = (
+            (self._container(stored[i].container), self._offsets[i], stored[i].stored_bytes)
+            for i in blobs
         )
+        self.storage.expect(ranges, progress)
 
     def open(self, file: StoredFile) -> Readable:
         """A source file, to read at any offset. Its chunks are checked, but not its digests."""
@@ -254,26 +268,31 @@ class Bundle:
         return chunks
 
     def _container(self, number: int) -> File:
-        if (container := self._opened.get(number)) is None:
-            container = self._open_part(CONTAINER_NAME.format(number))
+        def check(container: File) -> None:
             if not self.salvage:
                 check_container(container, self._container_sizes[number], self.manifest.format)
-            self._opened[number] = container
+
+        if (container := self._opened.get(number)) is None:
+            container = self._opened[number] = self._open_part(CONTAINER_NAME.format(number), check)
         return container
 
     def _loose(self, file: StoredFile) -> File:
         if (loose := self._opened.get(file.path)) is None:
-            loose = self._open_part(file.path)
-            check_size(loose, file.size)
-            self._opened[file.path] = loose
+            check = functools.partial(check_size, size=file.size)
+            loose = self._opened[file.path] = self._open_part(file.path, check)
         return loose
 
-    def _open_part(self, name: str) -> File:
-        file = self.storage.open(name)
-        # A file of a bundle that has taken this one's place would pass for a damaged one.
-        check_manifest_unchanged(self.storage, self.manifest.prefix)
-        if file is None:
-            raise damage(self.storage.path_of(name), "is missing")
+    def _open_part(self, name: str, check: Callable[[File], None]) -> File:
+        """A file of a bundle that has taken this one's place must not pass for a damaged one."""
+        try:
+            if (file := self.storage.open(name)) is None:
+                raise damage(self.storage.path_of(name), "is missing")
+            check(file)
+        except CorruptBundle:
+            check_manifest_unchanged(self.storage, self.manifest.prefix)
+            raise
+        if not self.storage.is_remote:  # There it costs two requests, and new names differ.
+            check_manifest_unchanged(self.storage, self.manifest.prefix)
         return file
 
 

@@ -11,7 +11,7 @@ from unweight.bundle.containers import HEADER_BYTES, container_header
 from unweight.bundle.manifest import NEWEST_FORMAT, BaseTensor, Blob, Manifest, TermEntry
 from unweight.codec.chunks import Chunk
 from unweight.codec.layout import Bytes
-from unweight.files.names import CONTAINER_NAME, MANIFEST_NAME
+from unweight.files.names import CONTAINER_NAME, MANIFEST_NAME, container_number
 from unweight.files.storage import Output, Storage
 
 
@@ -35,7 +35,9 @@ class BundleWriter:
         self.blobs: list[Blob] = []
         self._to_be_mapped = to_be_mapped
         self._known: dict[tuple[Hashable, ...], int] = {}
-        self._number = 0
+        self._first_chunks: set[Hashable] = set()  # Of each known blob.
+        # In a bucket, the containers of an earlier bundle stay until this one is whole.
+        self._number = max(map(container_number, storage.names()), default=0)
         self._container: Output | None = None
 
     def add_blob(
@@ -46,6 +48,9 @@ class BundleWriter:
         start, chunks, identities = container.size, [], []
         terms: list[TermEntry] = []
         for chunk, stored, identity, term in encoded:
+            if not chunks:
+                container.may_truncate(identity in self._first_chunks)
+                self._first_chunks.add(identity)
             if term and term[0] not in terms[-1:]:
                 terms.append(term[0])
                 container.write(term[1])

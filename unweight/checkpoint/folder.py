@@ -67,6 +67,9 @@ class _Folder(Model):
 def open_model(location: Location, output: Path | None = None) -> Model:
     """The model at `location`. `output` is a bundle of it, and no part of it even if inside it."""
     root = location.path
+    if location.remote:
+        cause = "is a URL, where only a bundle or a base can be read"
+        raise UnweightError(cause, path=location.remote, hint="download the model")
     if not root.is_dir():
         if is_bundle_part(root.name):
             raise UnweightError(f"{root}: is part of a bundle, not a model")

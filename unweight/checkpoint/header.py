@@ -18,7 +18,7 @@ from unweight.files.limits import (
     LimitExceeded,
     parse_json,
 )
-from unweight.files.local import InputFile
+from unweight.files.storage import File
 
 _DTYPE_BITS = {
     **{f"{kind}{bits}": bits for kind in "FIU" for bits in (16, 32, 64)},
@@ -72,7 +72,7 @@ class Header:
     trailing_bytes: int
 
 
-def read_header(file: InputFile) -> Header:
+def read_header(file: File) -> Header:
     start = file.read(0, min(file.size, 64)).tobytes()
     length = int.from_bytes(start[:8], "little")
     if length > MAX_HEADER_BYTES or len(start) < 8:

@@ -15,7 +15,14 @@ from unweight.checkpoint import repo_files
 from unweight.errors import UnweightError, is_disk_full, system_error
 from unweight.files.access import EVERYONE, OWNER, Readers
 from unweight.files.local import Folder
-from unweight.files.names import MANIFEST_NAME, as_local, is_bundle, is_named_as_tensors
+from unweight.files.names import (
+    MANIFEST_NAME,
+    as_local,
+    holds_bundle,
+    is_bundle,
+    is_named_as_tensors,
+)
+from unweight.files.remote import RemoteFolder, as_remote
 from unweight.files.storage import Storage
 
 logger = logging.getLogger(__name__)
@@ -38,15 +45,29 @@ class Location:
     is_listed: bool = True  # False for a cache with no list of its repository's files.
     # Downloads more files of the same commit. A local path has nothing to download.
     fetch: Callable[[Iterable[str]], object] = lambda names: None
-    readers: Readers | None = None  # If the Hub has said. Otherwise the files' modes do.
+    readers: Readers | None = None  # If the Hub or a URL has said. Otherwise the files' modes do.
+    remote: RemoteFolder | None = None  # For a URL. Nothing lies at `path` then.
 
     @classmethod
     def at(cls, storage: Storage) -> "Location":
-        return cls(Path(str(storage)), storage.name)
+        if not isinstance(storage, RemoteFolder):
+            return cls(Path(str(storage)), storage.name)
+        url = storage.url
+        readers = EVERYONE if url.is_web and not (url.login or url.query) else OWNER
+        return cls(Path(str(storage)), storage.name, readers=readers, remote=storage)
 
     @property
     def storage(self) -> Storage:
-        return Folder(self.path)
+        return self.remote or Folder(self.path)
+
+    @property
+    def folder(self) -> Path | RemoteFolder:
+        """What to give `locate` for the same files. It is fit for a message too."""
+        return self.remote or self.path
+
+    @property
+    def is_bundle(self) -> bool:
+        return holds_bundle(self.storage.names())
 
 
 def is_hub_id(text: str) -> bool:
@@ -60,18 +81,24 @@ def is_in_cache(folder: Path) -> bool:
 
 
 def locate(
-    given: str | os.PathLike[str],
+    given: str | os.PathLike[str] | RemoteFolder,
     revision: str | None = None,
     *,
     select: Select | None = None,
     **options: Any,
 ) -> Location:
-    """Where `given` lies on this disk, after downloading it if it is a Hub id.
+    """Where `given` lies on this disk, after downloading it if it is a Hub id. A URL stays remote.
 
     `select` picks the files to download from a repository's listing, in place of all that a bundle
     would store. `options` go to `huggingface_hub.snapshot_download`.
     """
-    text = os.fspath(given)
+    if remote := as_remote(given):
+        if revision is not None:
+            raise UnweightError("is a URL, and only a Hub id takes a revision", path=remote)
+        if not remote.exists():
+            raise UnweightError("no such folder", path=remote)
+        return Location.at(remote)
+    text = os.fspath(given)  # type: ignore[arg-type]
     if is_hub_id(text):
         return _Repository(text, revision, options).locate(select)
     path = as_local(text)

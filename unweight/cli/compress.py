@@ -19,7 +19,13 @@ PURPOSES = ("distribution", "inference", "archive")
 
 @click.command()
 @click.argument("model")
-@click.option("-o", "--output", type=PATH, metavar="BUNDLE", help="[default: ./NAME.PURPOSE]")
+@click.option(
+    "-o",
+    "--output",
+    metavar="BUNDLE",
+    shell_complete=PATH.shell_complete,
+    help="A folder or a bucket's URL.  [default: ./NAME.PURPOSE]",
+)
 @click.option(
     "--for",
     "purpose",
@@ -41,7 +47,7 @@ PURPOSES = ("distribution", "inference", "archive")
 @reporting(show.compressed)
 def compress(
     model: str,
-    output: Path | None,
+    output: str | None,
     base: str | None,
     config: Path | None,
     revision: str | None,

@@ -9,7 +9,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
@@ -98,7 +97,7 @@ def _parsing_errors(as_json: bool) -> Iterator[None]:
 
 
 @contextmanager
-def blaming(folder: Path, failure: str) -> Iterator[None]:
+def blaming(folder: object, failure: str) -> Iterator[None]:
     """Turn whatever a model's files make a library raise into one line that names the model."""
     try:
         yield

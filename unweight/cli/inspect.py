@@ -5,7 +5,7 @@ import click
 from unweight.cli import show
 from unweight.cli.console import Report, progress_bars, reporting
 from unweight.cli.options import revision_option
-from unweight.files.names import holds_bundle, is_bundle, is_bundle_part
+from unweight.files.names import holds_bundle, is_bundle_part
 
 
 @click.command()
@@ -27,7 +27,7 @@ def inspect(path: str, tensors: bool, revision: str | None) -> Report:
 
     location = hub.locate(path, revision, select=select)
     hub.check_whole(location)
-    if is_bundle(location.path):
+    if location.is_bundle:
         bundle = open_bundle(location)
         report, listed = reports.describe_bundle(bundle), reports.list_bundle_tensors(bundle)
         report["added"] = added.added_files(location, bundle.manifest)

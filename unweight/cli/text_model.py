@@ -97,9 +97,9 @@ def running(location: "Location", threads: int | None, **options: Any) -> Iterat
     from unweight.integrations.transformers.text.load import load_text_model
 
     _use_threads(threads)
-    with blaming(location.path, "cannot be loaded"):
-        model = load_text_model(location.path, **options)
-    with blaming(location.path, "cannot generate text"):
+    with blaming(location.folder, "cannot be loaded"):
+        model = load_text_model(location.folder, **options)
+    with blaming(location.folder, "cannot generate text"):
         yield model
 
 

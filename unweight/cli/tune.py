@@ -38,7 +38,7 @@ def tune(
     """Find the fastest plan for BUNDLE on this machine."""
     from unweight.checkpoint import hub, repo_files
 
-    folder = hub.locate(bundle, revision, select=repo_files.to_load).path
+    folder = hub.locate(bundle, revision, select=repo_files.to_load).folder
     from unweight.tuning.tune_bundle import tune_bundle
 
     def say(line: str) -> None:

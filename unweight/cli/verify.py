@@ -57,7 +57,7 @@ def verify(
     def compare_logits(found: "Location", source: "Location") -> Report:
         from unweight.integrations.transformers.text import logits
 
-        return logits.compare_logits(found.path, source.path, base)
+        return logits.compare_logits(found.folder, source.path, base)
 
     options["compare_logits"] = compare_logits if logits else None
     return commands.verify(bundle, model, base=base, bars=progress_bars, **options)

@@ -77,7 +77,7 @@ class Base:
     def __init__(self, model: Model) -> None:
         self.model = model
         hub = model.location.hub
-        self.name = hub["repo"] if hub else str(model.location.path)
+        self.name = hub["repo"] if hub else str(model.location.folder)
         self.used: set[str] = set()  # The files whose bytes have matched a delta's digests.
         files = {file.name: file for file in sorted(model.files, key=lambda file: file.name)}
         self.files = files

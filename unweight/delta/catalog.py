@@ -24,6 +24,7 @@ from unweight.errors import UnweightError, changed_error
 from unweight.files.local import Folder
 from unweight.files.names import STAGING_SUFFIX
 from unweight.files.storage import Storage
+from unweight.files.urls import without_secrets
 
 _OFFLINE = {"local_files_only": True, "force_download": False}
 
@@ -87,7 +88,11 @@ class Catalog:
     def at(self, place: Storage | None) -> Entry | None:
         """The model or bundle at a place whose links are resolved, if there is one."""
         if place is not None and place not in self._entries and not self.is_store:
-            self._entries[place] = Entry.read(Location.at(place), place) if place.exists() else None
+            location = Location.at(place)
+            try:
+                self._entries[place] = Entry.read(location, place) if place.exists() else None
+            except UnweightError as error:  # A URL is out of reach, and another base may serve.
+                self._entries[place] = Entry(location, place, False, error.without_frames())
         return self._entries.get(place) if place else None
 
     def bundles_in(self, folder: Storage) -> Neighbours:
@@ -218,9 +223,11 @@ class Catalog:
     def missing_base(self, delta: Entry) -> UnweightError:
         if delta in self._cycles:
             return BaseError("would be its own base", path=delta, hint="choose another base")
-        if (place := delta.recorded_place) and place.folder(
-            f"../.{place.name}{STAGING_SUFFIX}/old"
-        ).exists():
+        place = delta.recorded_place
+        if (
+            isinstance(place, Folder)
+            and place.folder(f"../.{place.name}{STAGING_SUFFIX}/old").exists()
+        ):
             return changed_error(place, "was moved aside")
         hint = "put the base back as it was, or give its place with --base"
         if self.is_store:
@@ -254,13 +261,12 @@ class Catalog:
             if delta in self._bases or delta in self._pending:
                 return
             self._pending[delta], self._is_searched = None, False
-            recorded = self.at(delta.recorded_place)
-            is_ready = recorded and self.is_complete(recorded)
-            base = None if delta in self.given_bundles.entries else self._find_given(delta)
-            if base or (
-                base := recorded if recorded and is_ready and self.serves(recorded, delta) else None
-            ):
+            if base := None if delta in self.given_bundles.entries else self._find_given(delta):
                 return self._link(delta, base)
+            recorded = self.at(delta.recorded_place)  # Only now, as it may be a URL.
+            is_ready = recorded and self.is_complete(recorded)
+            if recorded and is_ready and self.serves(recorded, delta):
+                return self._link(delta, recorded)
             if recorded and not is_ready:
                 self._waiting[recorded].append(delta)
             delta = recorded
@@ -445,5 +451,5 @@ def _locate(given: str, locate: Callable[[str], Location]) -> Entry:
     try:
         return Entry.read(locate(given))
     except UnweightError as error:
-        location = Location(Path(given), given)
+        location = Location(Path(shown := without_secrets(given)), shown)
         return Entry(location, Folder(location.path), False, error.without_frames())

@@ -14,12 +14,14 @@ from unweight.bundle.reader import Bundle, fetch_files
 from unweight.checkpoint.folder import NoWeights, open_model
 from unweight.checkpoint.hub import Location
 from unweight.checkpoint.model import Model
+from unweight.checkpoint.remote import open_remote_model
 from unweight.codec.layout import Bytes
 from unweight.delta.base import Base, BaseError, MissingTensor, WrongBase
 from unweight.delta.catalog import Catalog
 from unweight.delta.entries import Entry
 from unweight.errors import UnweightError, changed_error
-from unweight.files.names import is_bundle
+from unweight.files.progress import Progress
+from unweight.files.urls import without_secrets
 
 logger = logging.getLogger(__name__)
 
@@ -97,7 +99,7 @@ class Chain:
         if named and self.delta in (named, *self.catalog.bases_of(named)):
             return BaseError("would be its own base", path=named, hint="choose another base")
         return (named and self._failure(self.delta, named)) or BaseError(
-            f"holds no base of {self.delta}", path=self.catalog.given
+            f"holds no base of {self.delta}", path=without_secrets(self.catalog.given)
         )
 
     def _failure(self, delta: Entry, base: Entry) -> UnweightError | None:
@@ -217,7 +219,7 @@ def open_bundle(
         entry.summarize(bundle.manifest, bundle.used_blobs)
         bundle.base = Chain(catalog, catalog.add(entry), on_damage, must_use_base)
     elif must_use_base:
-        logger.warning(f"{bundle.storage}: needs no base, so {base} is not used")
+        logger.warning(f"{bundle.storage}: needs no base, so {without_secrets(base)} is not used")
     return bundle
 
 
@@ -240,8 +242,8 @@ def open_entry(
 
 def open_base(location: Location) -> Base:
     """Open a model or a bundle as the base of a new delta, with all of the chain below it."""
-    if not is_bundle(location.path):
-        return Base(open_model(location))
+    if not location.is_bundle:
+        return Base(open_remote_model(location) if location.remote else open_model(location))
     files = (
         {file.path for file in Bundle(location.storage).files if file.blobs} if location.hub else ()
     )
@@ -255,6 +257,12 @@ def as_base(bundle: Bundle, location: Location) -> Base:
         for needed in chain.delta.sample:
             chain.read(needed)
     return Base(BundledModel.of(bundle, location))
+
+
+def check_local_bases(bundle: Bundle, progress: Progress) -> None:
+    """Check a delta's base before any work, unless it would then be fetched twice."""
+    if (chain := chain_of(bundle)) and not any(base.place.is_remote for base in chain.bases()):
+        bundle.check_base(progress)
 
 
 def chain_of(opened: Bundle | Base | Model) -> Chain | None:

@@ -13,6 +13,7 @@ from unweight.bundle.reader import Bundle, fetch_files
 from unweight.checkpoint.folder import open_files, open_model
 from unweight.checkpoint.hub import Location
 from unweight.checkpoint.model import Model
+from unweight.checkpoint.remote import open_remote_model
 from unweight.codec.layout import Bytes
 from unweight.delta.base import Base, BaseError, WrongBase
 from unweight.delta.entries import Entry
@@ -186,7 +187,7 @@ class Links:
         except UnweightError as error:
             base.check_unchanged()
             cause = f"cannot read its base: {error.fault}"
-            code = error.code if base.is_bundle else BaseError.code
+            code = error.code if base.is_bundle or base.location.remote else BaseError.code
             raise BaseError(cause, path=delta, hint=error.hint, code=code) from None
         try:
             return opened.read(needed)
@@ -217,6 +218,8 @@ class _Link(NamedTuple):
 
 def _open_plain(location: Location, wanted: Collection[str]) -> Model:
     """A plain model, or only the `wanted` files of one that is not whole."""
+    if location.remote:
+        return open_remote_model(location, wanted)
     try:
         return open_model(location)
     except UnweightError:

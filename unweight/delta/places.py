@@ -10,6 +10,7 @@ from unweight import system
 from unweight.checkpoint.hub import is_in_cache
 from unweight.files.local import Folder
 from unweight.files.names import NOTE_NAME
+from unweight.files.remote import as_remote
 from unweight.files.storage import Storage
 
 _HOME = "~"
@@ -41,6 +42,8 @@ def follow(start: Storage, recorded: str) -> list[Storage]:
 
     A path from ~ leads into each home folder that has it, or else into our own.
     """
+    if remote := as_remote(recorded):
+        return [remote]
     first, _, rest = recorded.partition("/")
     if (path := system.local_path(f"./{rest}" if first == _HOME else recorded)) is None:
         return []

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from unweight.bundle.chunks import BaseRange, base_ranges
-from unweight.bundle.manifest import open_manifest
+from unweight.bundle.manifest import Manifest, open_manifest
 from unweight.bundle.model import BundledModel
 from unweight.bundle.reader import Bundle
 from unweight.checkpoint.hub import Location
@@ -22,16 +22,17 @@ from unweight.errors import UnweightError
 from unweight.files.local import Folder
 from unweight.files.names import MANIFEST_NAME, NOTE_NAME, is_bundle
 from unweight.files.output import holds
+from unweight.files.remote import RemoteFolder
 from unweight.files.storage import Storage
 
 _ELSEWHERE = "choose another output"
 
 
-def _identity(path: Path) -> tuple[int, int] | None:
+def _identity(path: Path) -> object:
     with suppress(OSError):
         status = path.stat()
         return status.st_dev, status.st_ino
-    return None
+    return path  # It is gone, or stands for a URL.
 
 
 def without_source(base: Base, source: Model) -> Base:
@@ -139,6 +140,30 @@ def check_dependents_served(target: Path, staged: Path) -> None:
     for note in () if is_bundle(staged) else notes:
         with suppress(FileNotFoundError):  # Its folder is no part of the new content.
             shutil.copy(note, staged / note.relative_to(final))
+
+
+def check_bucket_kept(target: RemoteFolder, models: Iterable[Model]) -> None:
+    """Refuse an output in a bucket that is or holds an input, or a link of an input's chain."""
+    for model in models:
+        chain = chain_of(model)
+        for place in (model.location.storage, *(b.place for b in (chain.bases() if chain else ()))):
+            if f"{place}/".startswith(f"{target}/"):
+                raise UnweightError(f"is or holds the input, {place}", path=target, hint=_ELSEWHERE)
+
+
+def check_neighbours_served(target: RemoteFolder, manifest: Manifest) -> None:
+    """Refuse to replace the base of a delta beside it in a bucket, unless by the same files."""
+    catalog = Catalog()
+    if not (old := catalog.at(target)) or old.fault or not old.prefix:
+        return
+    new = Entry(old.location, target)
+    new.summarize(manifest)
+    with closing(catalog.links):
+        for delta in catalog.bundles_in(target.folder("..")).entries:
+            is_served = new.has_digests_for(delta) and not delta.is_step
+            if delta.record and not is_served and catalog.base_of(delta) is old:
+                cause = f"is a base of {delta}, which the new content would not restore"
+                raise UnweightError(cause, path=target, hint=_ELSEWHERE)
 
 
 def _would_be_lost(catalog: Catalog, delta: Entry, final: Path, staged: Path) -> bool:

@@ -4,10 +4,11 @@ import mmap
 import os
 import stat
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from unweight import system
 from unweight._native import prefer_huge_pages
 from unweight.codec.layout import Bytes
 from unweight.errors import UnweightError, changed_error
+from unweight.files.progress import Progress, silent
+from unweight.files.storage import FileRange
 
 # A long chain or a large store has more files than a process may open: 256, on macOS.
 MAX_OPEN_FILES = 128
@@ -140,6 +143,9 @@ class OutputFile:
             data = data[free:]
         self._append(data)
 
+    def may_truncate(self, is_possible: bool) -> None:
+        """Do nothing, as a file can always be cut."""
+
     def truncate(self, size: int) -> None:
         self.size = self._file.truncate(self._file.seek(size))
 
@@ -158,6 +164,7 @@ class Folder:
     """A local folder, as a `Storage`."""
 
     path: Path
+    is_remote: ClassVar[bool] = False
 
     def __str__(self) -> str:
         return str(self.path)
@@ -194,6 +201,9 @@ class Folder:
             if path.exists():
                 raise
         return None
+
+    def expect(self, ranges: Iterable[FileRange], progress: Progress = silent) -> None:
+        """Do nothing, as the system reads ahead by itself."""
 
     def create(self, name: str, to_be_mapped: bool = False) -> OutputFile:
         return OutputFile(self.path / name, to_be_mapped)

@@ -80,6 +80,12 @@ def is_bundle_part(path: str) -> bool:
     return bool(_OWN_NAME.fullmatch(path))
 
 
+def container_number(name: str) -> int:
+    """The number in a container's name, or 0 for any other name."""
+    found = re.fullmatch(r"unweight-(\d{5,18})\.safetensors", name)
+    return int(found[1]) if found else 0
+
+
 def holds_bundle(names: Collection[str]) -> bool:
     """Whether a folder with these files is a bundle. Either file is enough, if it is damaged."""
     at_top = [name for name in names if name.endswith(".safetensors") and "/" not in name]

@@ -1,5 +1,6 @@
 """How long work reports itself."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 
 from unweight.codec.layout import Bytes
@@ -12,6 +13,22 @@ Progress = Callable[[str, int], Advance]
 
 def silent(label: str, total_bytes: int) -> Advance:
     return lambda done_bytes: None
+
+
+def transfer_bar(label: str, total_bytes: int) -> Advance:
+    """A bar on a terminal, for a transfer that has lasted a second. The Hub's switch hides it."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        return silent(label, total_bytes)
+    from huggingface_hub.utils.tqdm import tqdm
+
+    bar = tqdm(desc=label, total=total_bytes, unit="B", unit_scale=True, delay=1, leave=False)
+
+    def advance(done_bytes: int) -> None:
+        bar.update(done_bytes)
+        if bar.n >= total_bytes:
+            bar.close()
+
+    return advance
 
 
 def counted(parts: Iterable[Bytes], advance: Advance) -> Iterator[Bytes]:

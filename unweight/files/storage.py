@@ -1,8 +1,10 @@
 """Where a bundle's bytes lie. The format's reader and writer use nothing but these protocols."""
 
-from typing import Protocol
+from collections.abc import Iterable
+from typing import ClassVar, Protocol
 
 from unweight.codec.layout import Bytes
+from unweight.files.progress import Progress, silent
 
 
 class Readable(Protocol):
@@ -31,6 +33,9 @@ class File(Protocol):
         """Raise `InputChanged` if it was written to, replaced or removed since it was opened."""
 
 
+FileRange = tuple[File, int, int]  # An offset and a size.
+
+
 class Output(Protocol):
     """A new file of a `Storage`, which is written from its start to its end."""
 
@@ -39,8 +44,11 @@ class Output(Protocol):
 
     def write(self, data: Bytes) -> None: ...
 
+    def may_truncate(self, is_possible: bool) -> None:
+        """Say that all bytes so far will stay, and whether the next may be taken back."""
+
     def truncate(self, size: int) -> None:
-        """Take back the last bytes that were written."""
+        """Take back the last bytes that were written, if `may_truncate` has allowed it."""
 
     def close(self) -> None: ...
 
@@ -50,6 +58,8 @@ class Storage(Protocol):
 
     It is hashable. Names have forward slashes.
     """
+
+    is_remote: ClassVar[bool]  # Whether each read waits for a network.
 
     @property
     def name(self) -> str:
@@ -72,7 +82,10 @@ class Storage(Protocol):
     def open(self, name: str) -> File | None:
         """Open a file, or return None if there is none of that name."""
 
+    def expect(self, ranges: Iterable[FileRange], progress: Progress = silent) -> None:
+        """Announce the next reads of its files, in order, so that a network can be kept busy."""
+
     def create(self, name: str, to_be_mapped: bool = False) -> Output:
-        """Start a file that must not exist. A failure to write is an `OSError`."""
+        """Start a file that must not exist."""
 
     def remove(self, name: str) -> None: ...

@@ -4,6 +4,7 @@ import os
 import sys
 from typing import Any, TypeVar
 
+from unweight.files.urls import without_secrets
 from unweight.integrations.connect import connect
 from unweight.torch import require
 from unweight.torch.loading.install import Installer, Job, report_dense, uninstall
@@ -91,7 +92,8 @@ def from_pretrained(
 ) -> Any:
     """The transformers model or diffusers pipeline in `bundle`, with its matrices compressed.
 
-    `bundle` is a bundle or a plain model, as a folder or a Hub id. With `exact`, the outputs are
+    `bundle` is a bundle or a plain model, as a folder or a Hub id, or a bundle's URL.
+    With `exact`, the outputs are
     identical to the original's. `plan` is a file from `unweight tune`: its hard layers are
     Huffman-resident whatever `resident` says. `base` is where a delta's base now lies. Other
     arguments are those of the library's own `from_pretrained`.
@@ -104,4 +106,4 @@ def from_pretrained(
     from unweight.integrations.transformers.loading import pretrained
 
     load: Any = diffusers.load if diffusers.is_in(source) else pretrained.load
-    return load(source, os.fspath(bundle), installer, kwargs)
+    return load(source, without_secrets(os.fspath(bundle)), installer, kwargs)

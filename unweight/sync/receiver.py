@@ -15,7 +15,7 @@ class WeightReceiver:
         self._returned: dict[str, Version] = {}
 
     def receive(self, path: str | os.PathLike[str]) -> dict[str, Tensor]:
-        """Go to the step at `path`, through any that were missed, and return what has changed.
+        """Go to the step at a path or URL, through any that were missed, and return what changed.
 
         The tensors keep their values for as long as they are held. The memory of those that were
         dropped is used again.

@@ -5,7 +5,6 @@ import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -19,8 +18,9 @@ from unweight.codec.layout import Bytes
 from unweight.codec.workers import ordered_map, shared_pool
 from unweight.errors import CorruptBundle, UnweightError
 from unweight.files.digests import digest_of_chunks
-from unweight.files.names import as_local
-from unweight.sync.steps import Step, route
+from unweight.files.progress import transfer_bar
+from unweight.files.storage import Storage
+from unweight.sync.steps import Step, folder_at, route
 from unweight.torch.loading.tensors import StoredTensor
 
 
@@ -50,7 +50,7 @@ class Replica:
     def __init__(self) -> None:
         self.versions: dict[str, Version] = {}
         self._blobs: dict[str, _Blob] = {}  # By the name of each tensor that is not empty.
-        self._path: Path | None = None
+        self._path: Storage | None = None
         self._digest: str | None = None  # None while the memory holds no one step.
         self._has_lent = False
 
@@ -78,7 +78,7 @@ class Replica:
 
         If it fails once it has written over a tensor, the next call starts from a whole step.
         """
-        last = Step(Path(os.path.realpath(as_local(path))))
+        last = Step(folder_at(path))
         steps = route(last, self._digest)
         versions, held = self.versions, self._digest
         lent = {name: blob for name, blob in self._blobs.items() if blob.is_lent}
@@ -122,6 +122,7 @@ class Replica:
             entries[number].append(segment.tensor)
         blobs, bases = self._take_memory(step, entries)
 
+        bundle.expect(bases, transfer_bar)
         jobs = []
         for number, base in bases.items():
             blob, start = blobs[number], 0

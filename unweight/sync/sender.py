@@ -6,7 +6,7 @@ import re
 import weakref
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from torch import Tensor
 from unweight._native import MAX_CHUNK_SOURCE_BYTES
 from unweight.bundle.manifest import BaseRecord, BaseTensor, Manifest, StoredFile
 from unweight.bundle.presets import PURPOSES
+from unweight.bundle.upload import staged_upload
 from unweight.bundle.writer import BundleWriter, Encoded
 from unweight.checkpoint.header import Tensor as TensorEntry
 from unweight.checkpoint.header import parse_header
@@ -27,9 +28,10 @@ from unweight.errors import UnweightError
 from unweight.files.digests import digest_of_chunks
 from unweight.files.limits import MAX_HEADER_BYTES
 from unweight.files.local import Folder
-from unweight.files.names import as_local
 from unweight.files.output import staged_folder
-from unweight.sync.steps import WEIGHTS_NAME, Step, safetensors_header
+from unweight.files.remote import RemoteFolder
+from unweight.files.storage import Storage
+from unweight.sync.steps import WEIGHTS_NAME, Step, folder_at, safetensors_header
 from unweight.sync.tensors import as_integers, describe, host_bytes
 
 Pairs = Iterable[tuple[str, Tensor]]
@@ -66,7 +68,7 @@ class _Copy:
 class _Sent(NamedTuple):
     """A step that was written. The next one empties `copies` as it goes."""
 
-    path: Path
+    path: Storage
     digest: str
     copies: dict[str, _Copy]
     chain: list[str]  # The names of the steps from the last whole one to this.
@@ -74,7 +76,7 @@ class _Sent(NamedTuple):
     def can_be_followed(self) -> bool:
         """Whether a new receiver could still reach it, and so a delta against it."""
         try:
-            is_there = set(Folder(self.path.parent).names()).issuperset(self.chain)
+            is_there = set(self.path.folder("..").names()).issuperset(self.chain)
             return is_there and Step(self.path).digest == self.digest
         except (OSError, UnweightError):
             return False
@@ -101,17 +103,19 @@ def _carrying_errors(pairs: Pairs) -> Pairs:
 
 
 class WeightSender:
-    """Writes a model's weights into `folder` after each training step, as what has changed.
+    """Writes a model's weights into a folder or a bucket after each training step, as a delta.
 
     It keeps one copy of the weights on the host. Each step is an ordinary bundle.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._folder = Path(os.path.realpath(as_local(folder)))
+        self._folder = folder_at(folder)
+        if isinstance(self._folder, RemoteFolder):
+            self._folder.check_writable()
         self._last: _Sent | None = None
 
-    def send(self, tensors: Mapping[str, Tensor] | Pairs, whole: bool = False) -> Path:
-        """Write the next step, and return its bundle's path.
+    def send(self, tensors: Mapping[str, Tensor] | Pairs, whole: bool = False) -> Path | str:
+        """Write the next step, and return its bundle's path, or its URL as a string.
 
         It is a delta against the last, unless it is the first, the last failed, a step that it
         would need is gone, or `whole` is set.
@@ -125,34 +129,50 @@ class WeightSender:
         # Asking a plain dict for the next tensor cannot change the last.
         may_borrow = type(tensors) in (dict, OrderedDict)
         try:
-            with staged_folder(path, (), (), force=False) as staging:
+            with _staged(path) as staging:
                 sent = _StepWriter(path, last, may_borrow).write(staging, _carrying_errors(pairs))
         except _CallersError as carrier:
             raise carrier.args[0] from carrier.args[0].__cause__
         self._last = sent
-        return path
+        return path.path if isinstance(path, Folder) else str(path)
 
-    def _next_path(self, last: _Sent | None) -> Path:
+    def _next_path(self, last: _Sent | None) -> Storage:
         """The first free path after the last step's, or at a start after any in the folder."""
-        names = [last.path.name] if last else (path.name for path in self._folder.glob("step-*"))
+        names = [last.path.name] if last else self._folder.names()
         found = filter(None, map(_STEP_PATTERN.fullmatch, names))
         number = max((int(match[1]) for match in found), default=0)
-        paths = (self._folder / _STEP_NAME.format(n) for n in itertools.count(number + 1))
-        return next(path for path in paths if not os.path.lexists(path))
+        free = (_STEP_NAME.format(n) for n in itertools.count(number + 1))
+        return self._folder.folder(next(name for name in free if not self._has(name)))
+
+    def _has(self, name: str) -> bool:
+        if isinstance(self._folder, Folder):
+            return os.path.lexists(self._folder.path / name)
+        return self._folder.folder(name).exists()
+
+
+@contextmanager
+def _staged(step: Storage) -> Iterator[Storage]:
+    """Yield where to write a step, which appears whole if the block succeeds."""
+    if isinstance(step, RemoteFolder):
+        with staged_upload(step, (), force=False) as draft:
+            yield draft
+    else:
+        with staged_folder(Path(str(step)), (), (), force=False) as folder:
+            yield Folder(folder)
 
 
 class _StepWriter:
     """Writes one step. Each new chunk takes the place of its base, so there is only one copy."""
 
-    def __init__(self, path: Path, last: _Sent | None, may_borrow: bool) -> None:
-        self._path, self._last = path, last
+    def __init__(self, path: Storage, last: _Sent | None, may_borrow: bool) -> None:
+        self._path, self._home, self._last = path, path.folder(".."), last
         self._may_borrow = may_borrow
         self._copies: dict[str, _Copy] = {}
         # Equal chunks, such as those of tied tensors, share their memory.
         self._by_digest: weakref.WeakValueDictionary[str, Bytes] = weakref.WeakValueDictionary()
 
-    def write(self, folder: Path, pairs: Pairs) -> _Sent:
-        with closing(BundleWriter(Folder(folder))) as writer, shared_pool(None) as (pool, _):
+    def write(self, folder: Storage, pairs: Pairs) -> _Sent:
+        with closing(BundleWriter(folder)) as writer, shared_pool(None) as (pool, _):
             ahead = thread_count(None) + 1  # Each job holds a chunk beside its base.
             results = ordered_map(_encode_job, self._jobs(pairs), None, ahead, pool)
             for copy, group in itertools.groupby(results, key=lambda result: result[0]):
@@ -174,10 +194,10 @@ class _StepWriter:
 
     def _unreadable(self, cause: str) -> UnweightError:
         """The error for a step that is beyond a reader's limits."""
-        return UnweightError(f"no receiver could read this step: {cause}", path=self._path.parent)
+        return UnweightError(f"no receiver could read this step: {cause}", path=self._home)
 
     def _jobs(self, pairs: Pairs) -> Iterator[_Job]:
-        home, bases, new_bytes = str(self._path.parent), self._last.copies if self._last else {}, 0
+        home, bases, new_bytes = str(self._home), self._last.copies if self._last else {}, 0
         uses = Counter(chunk.digest for copy in bases.values() for chunk in copy.chunks)
         for name, tensor in pairs:
             entry = describe(name, tensor, home)

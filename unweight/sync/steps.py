@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import numpy as np
 
@@ -15,8 +14,20 @@ from unweight.codec.layout import Bytes, padded
 from unweight.codec.workers import ordered_map
 from unweight.errors import UnweightError
 from unweight.files.local import Folder
+from unweight.files.names import as_local
+from unweight.files.progress import transfer_bar
+from unweight.files.remote import RemoteFile, as_remote
+from unweight.files.storage import Storage
 
 WEIGHTS_NAME = "model.safetensors"
+
+# A remote step up to this share of its weights is fetched once, to be checked and then applied.
+_MAX_KEPT_SHARE = 1 / 8
+
+
+def folder_at(given: str | os.PathLike[str]) -> Storage:
+    """The folder at a URL, or at a local path with its links resolved."""
+    return as_remote(given) or Folder(as_local(given)).folder(".")
 
 
 def safetensors_header(tensors: Iterable[tuple[TensorEntry, int]]) -> Bytes:
@@ -33,11 +44,11 @@ def safetensors_header(tensors: Iterable[tuple[TensorEntry, int]]) -> Bytes:
 class Step:
     """A bundle that a sender wrote."""
 
-    def __init__(self, path: Path) -> None:
-        if not os.path.exists(path):
+    def __init__(self, path: Storage) -> None:
+        if not path.exists():
             raise UnweightError(f"{path}: does not exist")
         self.path = path
-        self.bundle = Bundle(Folder(path))
+        self.bundle = Bundle(path)
         self.bundle.open_containers()
         manifest = self.bundle.manifest
         self.file, *others = manifest.files
@@ -51,6 +62,11 @@ class Step:
         """Check every stored byte against its checksum, without decoding any."""
         bundle = self.bundle
         blobs = range(len(bundle.manifest.blobs))
+        if bundle.bundle_bytes <= _MAX_KEPT_SHARE * bundle.source_bytes:
+            for container in bundle.open_containers():
+                if isinstance(container, RemoteFile):
+                    container.keep(transfer_bar)
+        bundle.expect(blobs, transfer_bar)
         chunks = (stored for blob in blobs for stored in bundle.chunks(blob, WEIGHTS_NAME))
         # Starting threads costs more than checking a delta.
         for _ in ordered_map(_check_chunk, chunks, 1 if self.follows else None):
@@ -60,8 +76,8 @@ class Step:
         """The step that this one follows, which lies beside it."""
         base = self.bundle.manifest.base
         assert base
-        path = Path(os.path.realpath(self.path / str(base.relative)))
-        if not os.path.exists(path):
+        path = self.path.folder(str(base.relative))
+        if not path.exists():
             fault = "is missing"
         elif (step := Step(path)).digest != self.follows:
             fault = "holds other weights"
@@ -83,15 +99,20 @@ def route(last: Step, held: str | None) -> Iterator[Step]:
     All have been checked when it returns. Each is opened again in its turn, as there may be
     thousands.
     """
-    earlier: dict[Path, None] = {}
-    step = last
-    step.check()
+    earlier: dict[Storage, None] = {}
+
+    def check(step: Step) -> None:
+        # With no weights to lose, a whole step is not worth fetching twice.
+        if held or step.follows or not step.path.is_remote:
+            step.check()
+
+    check(step := last)
     if last.digest == held:
         return iter(())
     while step.follows not in (None, held):
         step = step.previous()
         if step.path in earlier:
             raise UnweightError(f"{step.path}: would be its own base; send a whole one")
-        step.check()
+        check(step)
         earlier[step.path] = None
     return itertools.chain(map(Step, reversed(earlier)), [last])

@@ -7,6 +7,7 @@ from typing import Any
 from unweight.errors import UnweightError
 from unweight.files.access import readers_of
 from unweight.files.output import staged_file
+from unweight.files.remote import RemoteFolder
 from unweight.integrations.models import from_pretrained
 from unweight.integrations.transformers.loading.dense import quieten_transformers
 from unweight.plans import read_plan
@@ -16,7 +17,7 @@ from unweight.tuning.tuner import DecodeTimer, tune
 
 
 def tune_bundle(
-    folder: Path,
+    folder: Path | RemoteFolder,
     output: Path,
     batch_sizes: Sequence[int],
     budget_bytes: int | None,
@@ -34,7 +35,8 @@ def tune_bundle(
     # Opened first, so that a bad output costs no tuning.
     with staged_file(output, force, readers_of([folder], output)) as draft:
         # Under a budget the larger form may not fit, so the smaller one is loaded, on the host.
-        model = from_pretrained(folder, "palette" if budget_bytes is None else "huffman")
+        given = folder if isinstance(folder, Path) else folder.url.in_full
+        model = from_pretrained(given, "palette" if budget_bytes is None else "huffman")
         if not model.can_generate() or model.config.is_encoder_decoder:
             raise UnweightError(
                 f"{folder}: holds a {type(model).__name__}, and only causal models are tuned"

@@ -15,7 +15,9 @@ def register() -> None:
 
     from unweight.integrations.vllm.config import UnweightConfig
     from unweight.integrations.vllm.loader import BundleLoader
+    from unweight.integrations.vllm.remote import accept_urls
 
+    accept_urls()
     register_quantization_config("unweight")(UnweightConfig)
     register_model_loader("unweight")(BundleLoader)
     WeightTransferEngineFactory.register_engine("unweight", f"{__name__}.transfer", "StepTransfer")

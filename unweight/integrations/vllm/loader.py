@@ -1,12 +1,15 @@
 """`--load-format unweight`: vLLM's weights come from a bundle."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from vllm.model_executor.model_loader import BaseModelLoader
 
-from unweight.errors import UnweightError
+from unweight.errors import UnweightError, changed_error
+from unweight.files.urls import without_secrets
+from unweight.integrations.vllm.remote import URLS_KEY
 
 if TYPE_CHECKING:
     from unweight.torch.loading.tensors import StoredTensor
@@ -19,7 +22,7 @@ class BundleLoader(BaseModelLoader):
 
     def __init__(self, load_config: Any) -> None:
         super().__init__(load_config)
-        if unknown := sorted(load_config.model_loader_extra_config.keys() - set(_OPTIONS)):
+        if unknown := sorted(load_config.model_loader_extra_config.keys() - {*_OPTIONS, URLS_KEY}):
             raise UnweightError(
                 f"--model-loader-extra-config: has {unknown[0]!r}, and --load-format unweight "
                 f"takes only {' and '.join(map(repr, _OPTIONS))}"
@@ -51,6 +54,8 @@ class BundleLoader(BaseModelLoader):
             load(weights)
 
     def get_all_weights(self, model_config: Any, model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+        from unweight.torch.loading.tensors import expect
+
         if getattr(model, "secondary_weights", ()):
             raise UnweightError(
                 f"{model_config.model}: takes weights from other repositories too, which "
@@ -58,6 +63,7 @@ class BundleLoader(BaseModelLoader):
             )
         # In order of name, a layer's tensors come together, so that one layer is dense at a time.
         tensors = self._tensors(model_config)
+        expect(tensors[name] for name in sorted(tensors))
         return ((name, tensors[name]()) for name in sorted(tensors))
 
     def _tensors(self, model_config: Any) -> "dict[str, StoredTensor]":
@@ -67,11 +73,15 @@ class BundleLoader(BaseModelLoader):
         if (name := model_config.model) not in self._opened:
             # A draft is loaded with its target's settings.
             is_draft = model_config.runner_type == "draft"
-            options = {} if is_draft else dict(self.load_config.model_loader_extra_config)
+            extra = dict(self.load_config.model_loader_extra_config)
+            url = extra.pop(URLS_KEY, {}).get(name)
+            options = {} if is_draft else extra
             options |= {"token": model_config.hf_token, "cache_dir": self.load_config.download_dir}
             if is_hub_id(name):
                 options["revision"] = model_config.revision
-            source = Source(name, options)
+            source = Source(url or name, options)
+            if url and source.folder.name != Path(name).name:  # vLLM has read another config.
+                raise changed_error(without_secrets(url), "was replaced")
             source.check_side_files()
             self._opened[name] = source.tensors()
         return self._opened[name]

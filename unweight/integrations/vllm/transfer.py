@@ -19,6 +19,7 @@ from vllm.distributed.weight_transfer.base import (
 from vllm.v1.worker.gpu_worker import Worker
 
 from unweight.errors import UnweightError
+from unweight.files.urls import without_secrets
 from unweight.integrations.vllm import update
 from unweight.integrations.vllm.rehearsal import rehearse
 from unweight.sync.replica import Replica, Version
@@ -92,7 +93,7 @@ class StepTransfer(WeightTransferEngine):
             replica.advance(update_info.path)
             # In order of name, as at start-up: a model's loader expects a layer's tensors together.
             tensors = {name: replica.view(name) for name in sorted(replica.versions)}
-            slots = rehearse(self.model, tensors.items(), update_info.path)
+            slots = rehearse(self.model, tensors.items(), without_secrets(update_info.path))
         applied, self._applied = self._applied, {}  # If it fails now, the next loads everything.
         changed = {name for name, now in replica.versions.items() if now != applied.get(name)}
         # Equal tensors share an address.

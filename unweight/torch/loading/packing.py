@@ -42,16 +42,15 @@ def pack(
 
 def prepare(weights: Iterable[tuple[Tensor, torch.device, str]]) -> None:
     """Makes `pack` faster for these arguments, by reading together what it would read in turn."""
-    matrices = (
-        matrix
-        for weight, device, resident in weights
-        if _runs_as_read(device, resident)
-        for expert in _matrices_of(weight)
-        for matrix in expert
-        if isinstance(matrix, StoredMatrix)
-        and (weight.ndim == 2 or not matrix.is_palette)  # Mapped experts stay cold.
-    )
-    read_ahead(dict.fromkeys(matrices), torch.get_num_threads())
+    at_once: dict[StoredMatrix, None] = {}
+    in_turn: dict[StoredMatrix, None] = {}
+    for weight, device, resident in weights:
+        to_keep = _runs_as_read(device, resident)
+        for matrix in (matrix for expert in _matrices_of(weight) for matrix in expert):
+            if isinstance(matrix, StoredMatrix):
+                is_cold = weight.ndim > 2 and matrix.is_palette  # Mapped experts stay cold.
+                (at_once if to_keep and not is_cold else in_turn)[matrix] = None
+    read_ahead(at_once, torch.get_num_threads(), in_turn)
 
 
 def _runs_as_read(device: torch.device, resident: str) -> bool:

@@ -6,6 +6,7 @@ import json
 import os
 import posixpath
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,15 +14,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unweight.bundle.side_files import fetch_side_files
 from unweight.checkpoint import hub, repo_files
 from unweight.checkpoint.folder import index_shards
 from unweight.delta.chain import open_bundle
 from unweight.errors import UnweightError
+from unweight.files.client import Denied
 from unweight.files.limits import MAX_HEADER_BYTES
 from unweight.files.local import InputFile
 from unweight.files.names import PICKLE_SUFFIXES, is_bundle, is_bundle_part, is_weights
+from unweight.files.remote import RemoteFolder
 from unweight.system import memory_bytes
-from unweight.torch.loading.tensors import StoredTensor, bundle_tensors, file_tensors
+from unweight.torch.loading.tensors import StoredTensor, bundle_tensors, expect, file_tensors
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
 ADAPTER_CONFIG = "adapter_config.json"
@@ -40,7 +44,7 @@ class _BundleFiles:
         self._files = {file.path: file for file in self._bundle.manifest.files}
         if not self.other_weights():
             raise UnweightError(
-                f"{location.path}: {repo_files.explain_no_weights(list(self._files))}"
+                f"{location.folder}: {repo_files.explain_no_weights(list(self._files))}"
             )
 
     def names_in(self, folder: str) -> list[str]:
@@ -62,7 +66,12 @@ class _BundleFiles:
         file = self._files.get(path)
         return not is_bundle_part(path) and not (file and file.kind == "loose")
 
+    def fetch_side_files(self) -> Path:
+        return fetch_side_files(self._bundle)
+
     def check_loose(self, folder: str) -> None:
+        if self._bundle.storage.is_remote:  # They were checked as they were fetched.
+            return
         for path, file in self._files.items():
             home = posixpath.dirname(path).removesuffix("additional_chat_templates")
             if file.kind == "loose" and home.rstrip("/") == folder:
@@ -104,7 +113,9 @@ class Source:
     It takes `subfolder`, `variant`, `base` and the Hub's options out of `options`.
     """
 
-    def __init__(self, given: str | os.PathLike[str], options: dict[str, Any]) -> None:
+    def __init__(
+        self, given: str | os.PathLike[str] | RemoteFolder, options: dict[str, Any]
+    ) -> None:
         self._subfolder = (options.pop("subfolder", None) or "").strip("/")
         self.variant: str | None = options.pop("variant", None)
         select = partial(repo_files.to_load, subfolder=self._subfolder, variant=self.variant)
@@ -112,9 +123,9 @@ class Source:
         # How to reach the Hub for another repository, such as an adapter's base.
         self.hub_access = {key: value for key, value in hub_options.items() if key != "revision"}
         location = hub.locate(given, select=select, **hub_options)
-        self._root, self._left_on_hub = location.path, list(location.skipped)
+        self._root, self._not_on_disk = location.path, list(location.skipped)
         base = options.pop("base", None)
-        self.is_bundle = is_bundle(self._root) or not self._root.is_dir()
+        self.is_bundle = not self._root.is_dir() or is_bundle(self._root)
         if base is not None and not self.is_bundle:
             raise UnweightError(f"{self._root}: is not a bundle, so it has no base")
         self._files = (
@@ -122,12 +133,18 @@ class Source:
             if self.is_bundle
             else _PlainFiles(self._root)
         )
+        if location.remote and isinstance(self._files, _BundleFiles):
+            with suppress(UnweightError):  # A pipeline has its tensors in its parts.
+                self.tensors()  # They start to arrive while the side files are read.
+            self._root = self._files.fetch_side_files()
+            with suppress(Denied):
+                self._not_on_disk = location.remote.all_names()
         self._refuse_added_weights()
 
     def _refuse_added_weights(self) -> None:
         """Weights or an adapter that were saved into a bundle's folder would be passed over."""
         on_disk = (posixpath.join(self._subfolder, path.name) for path in self.folder.glob("*"))
-        for path in sorted({*on_disk, *self._left_on_hub}):
+        for path in sorted({*on_disk, *self._not_on_disk}):
             folder, name = posixpath.split(path)
             is_model = is_weights(name) or name.endswith(PICKLE_SUFFIXES) or name == ADAPTER_CONFIG
             is_here = folder == self._subfolder and not name.startswith(".")
@@ -169,6 +186,7 @@ class Source:
                 tensors = self._files.tensors(posixpath.join(self._subfolder, shard))
                 self._check_replaced(file, shard, {n: found[n] for n in tensors if n in found})
                 found |= tensors
+        expect(sorted(found.values(), key=lambda tensor: tensor.is_matrix))  # As loaders read.
         return found
 
     def _check_replaced(self, index: str, shard: str, earlier: dict[str, StoredTensor]) -> None:
@@ -249,4 +267,5 @@ def iter_tensors(bundle: str | os.PathLike[str], **options: Any) -> Iterator[tup
     """
     source = Source(bundle, options)
     reject_unknown("iter_tensors", options)
-    return ((name, tensor()) for name, tensor in source.tensors().items())
+    expect((tensors := source.tensors()).values())
+    return ((name, tensor()) for name, tensor in tensors.items())

@@ -1,6 +1,6 @@
 """The tensors in a bundle or a safetensors file, which are read only when they are needed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -18,6 +18,7 @@ from unweight.codec.layout import Bytes, Layout
 from unweight.codec.workers import ordered_map
 from unweight.errors import UnweightError
 from unweight.files.local import InputFile
+from unweight.files.progress import transfer_bar
 from unweight.torch.weight.lazy import LazyTensor, implements
 from unweight.torch.weight.parameter import CompressedParameter
 
@@ -167,6 +168,12 @@ def bundle_tensors(bundle: Bundle, file: StoredFile) -> dict[str, StoredTensor]:
     places = {s.tensor: (s.size, blob, start) for s, blob, start in bundle.place(file, header)}
     tensors = ((entry, *places.get(entry, (0, 0, 0))) for entry in header.tensors)
     return {t.name: BundleTensor(home, t, size, bundle, *place) for t, size, *place in tensors}
+
+
+def expect(tensors: Iterable[StoredTensor]) -> None:
+    """Announce the order in which tensors will be read, so that remote ones are fetched ahead."""
+    if bundled := [t for t in tensors if isinstance(t, BundleTensor) and t.size]:
+        bundled[0].bundle.expect((tensor.blob for tensor in bundled), transfer_bar)
 
 
 def file_tensors(file: InputFile) -> dict[str, StoredTensor]:

@@ -18,6 +18,7 @@ from torch import Tensor
 from unweight.codec.forms import RESIDENT_FORMS
 from unweight.codec.layout import padded
 from unweight.errors import UnweightError
+from unweight.files.remote import RemoteFolder
 from unweight.integrations.connect import connect
 from unweight.integrations.own_loaders import has_own_loader, run_own_loader
 from unweight.integrations.transformers.decoder.attach import attach_fast_paths
@@ -33,7 +34,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 
 
 def load_folder(
-    folder: Path,
+    folder: Path | RemoteFolder,
     resident: str = "palette",
     exact: bool = False,
     plan: str | Path | None = None,

@@ -8,7 +8,9 @@ from typing import Any
 
 import transformers
 
+from unweight.bundle.side_files import side_files_of
 from unweight.errors import UnweightError
+from unweight.files.remote import RemoteFolder
 from unweight.integrations.transformers.loading.pretrained import load_folder
 from unweight.integrations.transformers.text.chat_template import read_chat_template
 from unweight.integrations.transformers.text.generation import TextModel
@@ -35,7 +37,11 @@ def _holding_warnings() -> Iterator[None]:
 
 @_holding_warnings()
 def load_text_model(
-    folder: Path, *, needs_chat: bool = False, keeps_cache: bool = False, **options: Any
+    folder: Path | RemoteFolder,
+    *,
+    needs_chat: bool = False,
+    keeps_cache: bool = False,
+    **options: Any,
 ) -> TextModel:
     """The model in `folder`, ready to generate. `options` go to `from_pretrained`."""
     transformers.logging.disable_progress_bar()
@@ -50,8 +56,8 @@ def load_text_model(
         )
     if obstacle := _text_obstacle(model):
         raise UnweightError(f"{folder}: holds a {type(model).__name__}, which {obstacle}")
-    tokenizer = read_tokenizer(folder)
-    template = read_chat_template(folder, model.config, tokenizer)
+    tokenizer = read_tokenizer(side_files := side_files_of(folder))
+    template = read_chat_template(side_files, model.config, tokenizer)
     if needs_chat and not template:
         raise UnweightError(
             f"{folder}: has no chat template, so it cannot hold a conversation or take --system"

@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from unweight.bundle.side_files import side_files_of
 from unweight.errors import UnweightError
+from unweight.files.remote import RemoteFolder
 from unweight.integrations.transformers.loading.dense import load_dense, quieten_transformers
 from unweight.integrations.transformers.loading.pretrained import load_folder
 from unweight.integrations.transformers.text.load import read_tokenizer
@@ -23,7 +25,9 @@ TEXT = (
 
 
 @torch.no_grad()
-def compare_logits(bundle: Path, source: Path, base: str | None = None) -> dict[str, Any]:
+def compare_logits(
+    bundle: Path | RemoteFolder, source: Path, base: str | None = None
+) -> dict[str, Any]:
     """A report on how the bundle's logits, exact and fused, differ from the source's.
 
     The models are loaded in turn, so only one is in memory at a time.
@@ -31,7 +35,7 @@ def compare_logits(bundle: Path, source: Path, base: str | None = None) -> dict[
     if not source.is_dir():
         raise UnweightError(f"{source}: is one file, and --logits needs the model's whole folder")
     quieten_transformers()
-    ids = torch.tensor([read_tokenizer(bundle)(TEXT)["input_ids"]])
+    ids = torch.tensor([read_tokenizer(side_files_of(bundle))(TEXT)["input_ids"]])
 
     def logits_of(model: Any) -> Tensor:
         if not model.can_generate() or model.config.is_encoder_decoder:
