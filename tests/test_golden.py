@@ -61,6 +61,8 @@ def digests(files):
         (FORMAT_3, "582091a02147d8f2"),
         (FORMAT_4 / "adapter", "89f6535ae3d31380"),
         (FORMAT_4 / "adapter-base", "d7957a96d91e6dd2"),
+        (FORMAT_4 / "sparse", "47d7bf16279a5f1b"),
+        (FORMAT_4 / "sparse-base", "6fc517f06cde27a6"),
     ],
 )
 def test_nobody_has_regenerated_them(folder, digest):
@@ -151,6 +153,10 @@ def restore(folder):
 @every_bundle
 def test_the_specification_is_enough_to_read_them(folder):
     assert digests(restore(folder)) == BUNDLES[folder]
+
+
+def test_the_sparse_one_is_sparse():
+    assert [chunk[0] for chunk in chunks_of(FORMAT_4 / "sparse")[1][-1]] == ["sparse"]
 
 
 def test_the_specification_is_enough_to_read_what_is_written_now(cli, tmp_path, monkeypatch):
