@@ -87,6 +87,7 @@ def test_random_stores_of_models_that_share_files(cli, tmp_path, monkeypatch, se
             elif verb < 0.55:
                 flip_bit(folder / (name := rng.choice(names)) / CONTAINER, -20)
                 assert add(opened, name, models[name]) == "repaired"
+                del depths[name]
             elif verb < 0.7:
                 opened.remove(leaving := rng.sample(names, rng.choice([1, 2])), silent)
                 models, depths = {n: models[n] for n in names if n not in leaving}, {}
