@@ -85,7 +85,7 @@ def test_random_stores_of_models_that_share_files(cli, tmp_path, monkeypatch, se
                 models[name := rng.choice(free)] = tensors
                 assert add(opened, name, tensors) == "added"
             elif verb < 0.55:
-                flip_bit(folder / (name := rng.choice(names)) / CONTAINER, -20)
+                flip_bit(folder / (name := rng.choice(names)) / CONTAINER, rng.choice([-20, 140]))
                 assert add(opened, name, models[name]) == "repaired"
                 del depths[name]
             elif verb < 0.7:
@@ -115,6 +115,22 @@ def test_a_new_entry_under_an_old_name_does_not_lengthen_a_chain(cli, tmp_path):
     with store.writing(tmp_path / "s") as opened:
         add(opened, "root", models["root"])
     assert check_readers_agree(cli, models)["child"] == 1
+
+
+def test_damage_to_another_entry_under_the_recorded_name_does_not_matter(cli, tmp_path):
+    body = gaussian(99, 99)
+    models = {"root": body, "child": stepped(body, 0.1), "other": gaussian(99, 99, seed=1)}
+    with store.writing(tmp_path / "s", create=True) as opened:
+        for name, bits in models.items():
+            add(opened, name, {"body": bits})
+    os.rename("s/root", "s/renamed")
+    os.rename("s/other", "s/root")
+    flip_bit(tmp_path / "s/root" / CONTAINER, -2000)
+    assert cli.json("verify", "s/child")["bases"][0]["path"].endswith("renamed")
+    shutil.rmtree("s/renamed")
+    flip_bit(tmp_path / "s/root/unweight.json", 99)
+    os.rename("s/root", "s/z")
+    assert "which is missing, unless it is" in cli.error("verify", "s/child")
 
 
 @pytest.fixture(scope="module", params=["relatives", "one shared file"])

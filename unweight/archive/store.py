@@ -190,13 +190,9 @@ class Store:
                 return "unchanged"
 
         depths = {e: catalog.depth(e) for e in self.in_tree_order() if catalog.is_complete(e)}
-        room = MAX_LINKS
-        if entry and (above := catalog.descendants_of(entry)):
-            room = depths.get(entry, MAX_LINKS)
-            depths_apart = {e: depths[e] for e in depths.keys() - set(above)}
-        else:
-            depths_apart = depths
-        candidates = [e for e, depth in depths_apart.items() if depth < room and e is not entry]
+        above = set(catalog.descendants_of(entry)) if entry else set()
+        room = depths.get(entry, MAX_LINKS) if entry and above else MAX_LINKS
+        candidates = [e for e in depths if depths[e] < room and e not in above and e is not entry]
 
         def fits(new: Entry) -> bool:
             """Whether no other entry would take the new one for its base, to its own cost."""

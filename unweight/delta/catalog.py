@@ -221,8 +221,6 @@ class Catalog:
         raise self.missing_base(delta)
 
     def missing_base(self, delta: Entry) -> UnweightError:
-        if delta in self._cycles:
-            return BaseError("would be its own base", path=delta, hint="choose another base")
         place = delta.recorded_place
         if (
             isinstance(place, Folder)
@@ -233,6 +231,8 @@ class Catalog:
         if self.is_store:
             hint = "put the base back in the store as it was"
         cause = f"needs its base, {delta.base_name}, which is missing"
+        if delta in self._cycles:
+            cause = "would be its own base by the recorded paths, and its true base is missing"
         for entry in self.neighbours(delta).damaged[:1]:
             cause += f", unless it is {entry}, which cannot be read"
         return BaseError(cause, path=delta, hint=hint)

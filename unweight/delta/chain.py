@@ -127,7 +127,9 @@ class Chain:
         if rank == 3 and not base.location.hub:
             nearer += catalog.neighbours(delta).damaged
         for entry in nearer:
-            if entry.fault or catalog.is_complete(entry):
+            # A sound manifest that lacks the digests shows that a bundle is another model.
+            is_other = entry.is_bundle and base.has_digests_for(delta)
+            if entry.fault or (catalog.is_complete(entry) and not is_other):
                 is_damaged = catalog.serves(entry, delta) is None
                 if not entry.is_bundle:
                     is_damaged = self._is_damaged_copy(delta, entry, base if rank == 3 else None)
