@@ -261,7 +261,7 @@ def test_a_chain_of_any_length_is_read_by_the_commands(sender, cli, monkeypatch)
     decode, decoded = StoredChunk.decode, []
     monkeypatch.setattr(StoredChunk, "decode", lambda *args: decoded.append(1) or decode(*args))
     cli("store", "verify", "steps")
-    assert "step-000300" in cli("store", "list", "steps").stdout
+    assert "\n" + " " * 16 + "step-000300" in cli("store", "list", "steps").stdout
     flip_bit(paths[5] / CONTAINER, 200)
     assert "step-000006" in cli.error("verify", paths[-1])
     errors = [entry["error"] for entry in cli.json("store", "verify", "steps", status=1)["entries"]]

@@ -401,7 +401,7 @@ def _check_is_store(folder: Path) -> None:
 
 
 def reading(folder: Path) -> Store:
-    """It tidies up after a writer that was killed, unless one is at work or it may not write."""
+    """Open a store to read it. What a killed writer left is tidied up, if the lock is free."""
     _check_is_store(folder)
     with suppress(UnweightError, OSError):
         if _leftovers(folder):
@@ -412,7 +412,7 @@ def reading(folder: Path) -> Store:
 
 @contextmanager
 def writing(folder: Path, create: bool = False) -> Iterator[Store]:
-    """Any other writer is refused until the block ends."""
+    """Open a store to change it. Any other writer is refused until the block ends."""
     is_new = create and not os.path.lexists(folder)
     if is_new:
         folder.mkdir(parents=True, exist_ok=True)

@@ -53,7 +53,7 @@ class BaseTensor(NamedTuple):
 
     @property
     def base_bytes(self) -> int:
-        """Its size in the base."""
+        """The tensor's size in the base, before any cast."""
         source, target = map(WIDTHS.__getitem__, self.cast) if self.cast else (1, 1)
         return self.size // target * source
 

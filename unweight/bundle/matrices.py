@@ -28,7 +28,7 @@ class StoredMatrix:
         self._read_ahead: Bytes | None = None
 
     def read(self, to_keep: bool) -> Bytes:
-        """One that is not `to_keep` is never mapped, as its pages would stay with the process."""
+        """Read the palette payload. It is mapped only `to_keep`, as mapped pages stay resident."""
         if self._read_ahead is not None:
             return self._read_ahead
         if not self.is_palette:
@@ -39,7 +39,7 @@ class StoredMatrix:
         return payload
 
     def map_unchecked(self) -> Bytes:
-        """It touches no page. Nothing may use the result before `check` has passed it."""
+        """Map the payload without touching a page. It must pass `check` before it is used."""
         container, start, size = self._extent()
         return container.map(start, size)
 
@@ -63,14 +63,14 @@ class StoredMatrix:
         return [palette.size_range(size, self._columns) for size in self._sizes]
 
     def _recode_chunk(self, stored: StoredChunk, scratch: Bytes, out: Bytes) -> Bytes:
-        """`scratch` holds two chunks, and `out` may be its second half."""
+        """Recode a chunk into `out`, which may be the second half of the two-chunk `scratch`."""
         dense = stored.decode(
             scratch[: stored.chunk.source_bytes], scratch[MAX_CHUNK_SOURCE_BYTES:]
         )
         return palette.encode_rows(dense, self._columns, out)
 
     def _recode(self) -> Iterator[Bytes]:
-        """Each palette chunk is valid until the next is asked for, as its buffer is used again."""
+        """Yield the palette chunks. Each is valid until the next, as its buffer is used again."""
         limit, spare = MAX_CHUNK_SOURCE_BYTES, self._bundle.spare_buffers
         buffer_bytes = limit + max(limit, *(most for _, most in self._size_ranges()))
 

@@ -19,6 +19,8 @@ SUBSETS = ("mlp",)
 
 @dataclass(frozen=True)
 class Preset:
+    """The kind of bundle to write, which tensors to encode, and on how many threads."""
+
     purpose: str = "distribution"
     only: str | None = None
     threads: int | None = None

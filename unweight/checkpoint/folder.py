@@ -53,8 +53,10 @@ class NoWeights(UnweightError):
 
 
 class _Folder(Model):
+    """A plain model in a local folder."""
+
     def check_unchanged(self) -> None:
-        """Also raise if a file was added."""
+        """Raise if a file was changed, removed or added since they were listed."""
         super().check_unchanged()
         root = self.location.path
         if root.is_dir():
@@ -102,7 +104,7 @@ def _identity(file: SourceFile) -> object:
 
 
 def open_files(location: Location, names: Collection[str]) -> Model:
-    """Only those files of a folder, whatever the state of the others."""
+    """Open only the named files of a folder, whatever the state of the others."""
     files = [_open_file(n, location.path / n, is_weights(n)) for n in sorted(names)]
     return _Folder(location, files, {})
 

@@ -46,6 +46,8 @@ _FOREIGN = {
 
 
 class Tensor(NamedTuple):
+    """A tensor's entry in a header."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -67,6 +69,8 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class Header:
+    """What a safetensors file holds, and where."""
+
     tensors: list[Tensor]
     segments: list[Segment]  # They tile the file. An empty tensor has none.
     trailing_bytes: int
@@ -100,7 +104,7 @@ def _identify(start: bytes) -> str:
 
 
 def parse_header(data: bytes, file_bytes: int) -> Header:
-    """`data` is the length field and the JSON after it. Raises ValueError with the cause."""
+    """Parse a length field and the JSON after it. Raises ValueError with the cause."""
     too_many = ValueError(f"has more than {MAX_TENSORS:,} tensors, the limit")
     if data.count(b'"data_offsets"') > MAX_TENSORS:
         raise too_many

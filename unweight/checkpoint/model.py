@@ -139,7 +139,7 @@ class Model:
 
     @property
     def paths(self) -> list[Path]:
-        """Its own files on the disk, which an output must not replace."""
+        """The model's own files on the disk, which an output must not replace."""
         return [file.path for file in self.files]
 
     def close(self) -> None:

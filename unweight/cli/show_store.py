@@ -1,13 +1,14 @@
 """The reports of the `store` commands, as text for people."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 
 import click
 
 from unweight.cli.console import Report, plain
 from unweight.cli.show import file_notes, say, table
 from unweight.sizes import size_text
+
+_MAX_INDENTS = 8  # A chain of training steps can be thousands deep.
 
 
 def _sizes(entry: Report) -> list[str]:
@@ -29,21 +30,17 @@ def added(report: Report) -> None:
 
 
 def listed(report: Report) -> None:
-    children: defaultdict[str, list[Report]] = defaultdict(list)
-    for entry in report["entries"]:
+    children: defaultdict[str | None, list[Report]] = defaultdict(list)
+    for entry in reversed(report["entries"]):
         children[entry["base"]].append(entry)
-    shown = set()
-
-    def rows(entries: list[Report], indent: str) -> Iterator[list[str]]:
-        for entry in entries:
-            if entry["name"] not in shown:
-                shown.add(entry["name"])
-                yield [indent + plain(entry["name"]), plain(entry["base"] or "-"), *_sizes(entry)]
-                yield from rows(children[entry["name"]], indent + "  ")
-
-    roots_first = sorted(report["entries"], key=lambda entry: entry["depth"])
+    rows, pending = [], children[None]
+    while pending:
+        entry = pending.pop()
+        name = "  " * min(entry["depth"], _MAX_INDENTS) + plain(entry["name"])
+        rows.append([name, plain(entry["base"] or "-"), *_sizes(entry)])
+        pending += children[entry["name"]]
     total = ["Total", "", *_sizes(report)]
-    table(("Entry", "Base", "Original", "Stored", "Share"), [*rows(roots_first, ""), total])
+    table(("Entry", "Base", "Original", "Stored", "Share"), [*rows, total])
     lost([entry for entry in report["entries"] if entry["error"]])
 
 

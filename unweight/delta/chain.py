@@ -87,6 +87,8 @@ class Chain:
         """Find the chain. Raise if the given base is no part of it, or a damaged one was passed."""
         if not self.catalog.resolve(self.delta, may_download=True):
             return  # Reading names the fault, and salvages what it can.
+        if self._on_damage == "ignore" and not self._must_use_given:
+            return
         links = [(delta, base) for delta, base in self.links() if base]
         if self._must_use_given and all(self._rank(*link) for link in links):
             raise self._unused_given()

@@ -74,7 +74,7 @@ def _sketch_name(file: SourceFile, segment: Segment) -> str:
 
 
 def _sketch_weights(file: SourceFile, segment: Segment) -> bytes:
-    """They are counted from its end, since a whole file starts with metadata of any length."""
+    """Read a few weights near a segment's end, as a file's metadata can be of any length."""
     size = min(segment.size, 4 * _SKETCH_REACH_WEIGHTS)
     data = file.open().read(segment.offset + segment.size - size, size)
     if segment.tensor:
@@ -97,7 +97,7 @@ def _distance(ours: Sketch, theirs: Sketch) -> float:
 
 
 def _rank(model: Model, entries: Collection[Entry]) -> list[Entry]:
-    """Those that have tensors like the model's: the nearest first, and then the newest."""
+    """Rank the entries that have tensors like the model's: the nearest, then the newest."""
     ours = sketch(model)
     sizes = Counter(
         s.size for file in model.files for s in file.blob_segments() if file.holds_tensors
@@ -166,7 +166,7 @@ def choose_bases(
     open_entry: Callable[[Entry], Base],
     progress: Progress,
 ) -> list[Base]:
-    """Those of `entries` that would make a bundle of `model` smaller, with the best first."""
+    """Open the entries that would make a bundle of `model` smaller, with the best first."""
     if not (candidates := _rank(model, entries)[:MAX_CANDIDATES]):
         return []
     sample_bytes = _SAMPLED_PARTS * _PART_BYTES

@@ -88,7 +88,7 @@ class Links:
         return opened
 
     def plain_bases(self, entries: Collection[Entry]) -> list[Base]:
-        """Those of the entries that are plain models, as they were opened."""
+        """The plain models among `entries`, as they were opened."""
         opened = list(self._opened.items())
         return [base for (entry, _), base in opened if entry in entries and not entry.is_bundle]
 

@@ -90,7 +90,7 @@ def _chain_paths(model: Model | Bundle) -> Iterator[Path]:
 
 
 def _recorded_from(catalog: Catalog, deltas: Iterable[Entry]) -> list[Entry]:
-    """Those entries, and all that their recorded paths lead to."""
+    """List `deltas`, and every entry that their recorded paths lead to."""
     found = list(deltas)
     seen = set(found)
     for entry in found:  # It grows.

@@ -20,11 +20,11 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
 class LimitExceeded(ValueError):
-    pass
+    """JSON that is too large or too deep to be parsed safely."""
 
 
 def parse_json(data: bytes, max_containers: int) -> Any:
-    """Counts the lists and objects first, as each costs Python twenty times its text."""
+    """Parse JSON, once its lists and objects are counted: each costs twenty times its text."""
     brackets = np.frombuffer(_JSON_STRING.sub(b"", data).translate(None, _NOT_BRACKETS), np.int8)
     steps = (brackets & 2) - 1  # That bit is set in "[" and "{", and not in "]" or "}".
     if steps.size > 2 * max_containers:

@@ -139,7 +139,7 @@ def holds(folder: Path, path: Path) -> bool:
 
 @contextmanager
 def _naming(target: Path) -> Iterator[None]:
-    """The user knows the target, and not the hidden names that stand for it."""
+    """Name `target` in the block's errors, and not the hidden names that stand for it."""
     try:
         yield
     except OSError as error:

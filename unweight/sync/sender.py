@@ -83,6 +83,8 @@ class _Sent(NamedTuple):
 
 
 class _Job(NamedTuple):
+    """A chunk to encode, and the last step's copy of it."""
+
     copy: _Copy
     layout: Layout
     data: Bytes
