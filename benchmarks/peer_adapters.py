@@ -19,6 +19,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import logging
 
 import codec_tools as tools
 from peer_codecs import BASE, ROUNDS, TUNED, size_of, timed, weights_of, write_next_checkpoint
@@ -70,9 +71,11 @@ def _merge_trained_lora(rank: int, tokens: torch.Tensor) -> Any:
 
 
 def _trained_cases(folder: Path) -> Iterator[Case]:
+    logging.set_verbosity_error()  # It would list the layers that are cut.
+    logging.disable_progress_bar()
     torch.manual_seed(0)
     text = "\n".join(topics.values())
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(TUNED)(text, verbose=False).input_ids)
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(TUNED)(text).input_ids)
     base = _save(model := _cut_model(), folder / "cut")
     for rank in (8, 16):
         source = _save(_merge_trained_lora(rank, tokens), folder / "tuned")
@@ -171,4 +174,4 @@ def table(folder: Path) -> Iterator[str]:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        click.echo(*table(Path(scratch)))
+        click.echo(next(table(Path(scratch))))

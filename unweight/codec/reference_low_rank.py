@@ -18,7 +18,7 @@ def predict(
         return cast(predict(term, rank, shape, "F32", cast(base, base_type, "F32")), "F32", dtype)
     product_type, sum_type = TYPES[term[0]], TYPES[term[1]]
     exponents = np.frombuffer(term, np.int8, rank, 2).tolist()
-    bits = iter(np.unpackbits(np.frombuffer(term[2 + rank :], np.uint8), bitorder="little"))
+    bits = (byte >> i & 1 for byte in term[2 + rank :] for i in range(8))
     left, right = ([_component(bits, length) for _ in range(rank)] for length in shape)
 
     total = np.zeros(shape, np.float64)
@@ -41,7 +41,7 @@ def _round(values: NDArray[np.float32], dtype: str) -> NDArray[np.float32]:
 
 def _component(bits: Iterator[int], length: int) -> list[int]:
     def number(count: int) -> int:
-        return sum(int(next(bits)) << i for i in range(count))
+        return sum(next(bits) << i for i in range(count))
 
     low_bits, integers, used_bits = number(8), [], 0
     for _ in range(length):

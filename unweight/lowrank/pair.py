@@ -58,8 +58,8 @@ class Pair(NamedTuple):
     def compare(self, products: Floats, loss: Loss) -> tuple[Floats, Floats]:
         """Each element's weighted residual, which is written over `products`, and its weight."""
         weights, dtype = np.empty_like(products), _native.FloatType[self.dtype]
-        slacks = _SLACKS[self.sum_type]
-        _native.low_rank_compare(self.source, self.base, dtype, *slacks, *loss, products, weights)
+        settings = *_SLACKS[self.sum_type], *loss
+        _native.low_rank_compare(self.source, self.base, dtype, *settings, products, weights)
         return products, weights
 
 

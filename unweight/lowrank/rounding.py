@@ -73,4 +73,4 @@ def _descend(cost: Callable[[int], float], choices: range) -> int:
 
 
 def _integers(values: np.ndarray) -> Floats:
-    return np.rint(values).clip(-MAX_INTEGER, MAX_INTEGER).astype(np.float32, order="C")
+    return np.ascontiguousarray(np.rint(values).clip(-MAX_INTEGER, MAX_INTEGER), np.float32)

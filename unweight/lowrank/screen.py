@@ -58,7 +58,9 @@ def _guess(sample: Floats, first_row: int) -> Guess | None:
     # A few large columns would pass for components.
     norms = np.sqrt(np.einsum("ij,ij->j", sample, sample))
     columns = int(np.count_nonzero(norms))
-    sample = sample[: 3 * columns // 4] / np.where(norms > 0, norms, 1)
+    norms[norms == 0] = 1
+    sample = sample[: 3 * columns // 4]
+    sample /= norms
     gram = sample @ sample.T
     if (rows := np.flatnonzero(gram.diagonal() > 1e-20)).size < 2 * _MIN_TEST_ROWS:
         return None

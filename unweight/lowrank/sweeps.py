@@ -5,7 +5,7 @@ A *line* is a row of the matrix for the left factor, and a column for the right 
 
 import math
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from unweight.codec.low_rank import Floats
 from unweight.lowrank.pair import Loss, Pair
 
-Doubles = NDArray[np.float64]
+Doubles = NDArray[np.floating[Any]]
 Map = Callable[[Callable[[int], None], range], Iterable[None]]  # Like `map`, perhaps on threads.
 
 _BLOCK_WEIGHTS = 1 << 18  # A block's arrays stay in the cache, and Python's share is small.
