@@ -17,7 +17,7 @@ UNWEIGHT_INLINE void copy_low_bytes(const uint8_t* run, uint8_t* out) {
 }
 
 #ifdef UNWEIGHT_HAS_PDEP
-#include "cpu/codec/coded_cursor.h"
+#include "cpu/codec/coded_pdep.h"
 
 inline void transcode_with_pdep(const Matrix& matrix, Panel& panel, uint8_t* out) {
   panel.use_table(in_index_order(panel.header.ranked_table));

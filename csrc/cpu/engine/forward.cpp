@@ -70,8 +70,7 @@ bool is_plain(const Linear& linear) {
 void choose_experts(const MixtureOfExperts& moe, float* logits, int64_t* chosen, float* weights) {
   const size_t count = moe.experts->count;
   // A NaN would leave the experts with no order. Infinity makes the weights NaN just the same.
-  std::replace_if(
-      logits, logits + count, [](float x) { return std::isnan(x); }, INFINITY);
+  std::replace_if(logits, logits + count, [](float x) { return std::isnan(x); }, INFINITY);
   std::vector<int64_t> ranked(count);
   std::iota(ranked.begin(), ranked.end(), 0);
   std::partial_sort(ranked.begin(), ranked.begin() + moe.per_token, ranked.end(),
@@ -131,13 +130,13 @@ class Forward {
   using Projected = std::array<TokenRows, kMaxProjections>;
 
   template <class Work>
-  void for_each_token(size_t tokens, const Work& work) const {
+  void for_each_token(size_t tokens, const Work& work, size_t task_tokens = kTaskTokens) const {
     const auto run_task = [&](size_t task, size_t) {
-      for (size_t t = task * kTaskTokens; t < std::min(tokens, (task + 1) * kTaskTokens); ++t)
+      for (size_t t = task * task_tokens; t < std::min(tokens, (task + 1) * task_tokens); ++t)
         work(t);
     };
-    if (tokens <= kTaskTokens) return run_task(0, 0);
-    parallel_for(ceil_div(tokens, kTaskTokens), step_.threads, run_task);
+    if (tokens <= task_tokens) return run_task(0, 0);
+    parallel_for(ceil_div(tokens, task_tokens), step_.threads, run_task);
   }
 
   void normalize(const RmsNorm& norm, size_t token) const {
@@ -245,7 +244,7 @@ class Forward {
     const size_t size = attention.head_size, kv_width = attention.kv_heads * size;
     const size_t first_position = cache.end();
     cache.extend(length_);
-    for_each_token(tokens_, [&](size_t token) {
+    const auto append = [&](size_t token) {
       const auto prepare = [&](float* heads, size_t count, size_t stride, const RmsNorm& norm) {
         const bool is_per_head = norm.weight.size() == size;
         if (norm && !is_per_head) kernels_.rms_norm(norm.args(), heads, heads);
@@ -265,7 +264,10 @@ class Forward {
         cache.write(token / length_, h, first_position + token % length_, keys + h * size,
                     values + h * size);
       }
-    });
+    };
+    // A sequence's neighbouring tokens share lines of the cache. Different sequences share none,
+    // and each misses in dozens, so those are worth sharing out.
+    for_each_token(tokens_, append, std::min(kTaskTokens, 2 * length_));
   }
 
   void mix(const DeltaNet& net, const LayerStep& layer) {

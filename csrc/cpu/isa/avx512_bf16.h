@@ -9,8 +9,7 @@ UNWEIGHT_INLINE Floats operand(WordPair words, size_t number) {
 }
 
 UNWEIGHT_INLINE Floats add_products(Floats a, Floats b, Floats sum) {
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  return sum;
+  return Floats(_mm512_dpbf16_ps(__m512(sum), __m512bh(a), __m512bh(b)));
 }
 
 #include "cpu/matmul/matmul.h"

@@ -15,6 +15,7 @@ constexpr size_t kWaveFloats = 512 << 10;
 // A stream is slow to start and threads differ in speed, so tasks begin large and then shrink.
 constexpr size_t kMinTaskBytes = 32 << 10;
 constexpr size_t kMaxTaskBytes = 4 << 20;
+constexpr size_t kTokensAhead = 4;  // How far outputs are prefetched.
 
 // Panels rebuild a weight once for all the tokens, but round those up to whole vectors.
 inline bool are_panels_faster(size_t tokens) {
@@ -52,8 +53,8 @@ inline size_t rows_per_task(const Pass& pass, size_t rows_left, size_t bytes_lef
   const size_t unit = product.weights.matrix->row_unit();
   if (uses_panels(product)) {
     // A short matrix gets shorter panels, so that every thread has a few.
-    const size_t rows =
-        std::min(kMaxPanelRows, ceil_div(wave_bytes / row_bytes(product), 4 * threads));
+    const size_t rows = std::min(in_panels::task_rows(pass),
+                                 ceil_div(wave_bytes / row_bytes(product), 4 * threads));
     return round_up(std::max<size_t>(rows, 1), std::max(in_panels::kTileRows, unit));
   }
   const size_t task_bytes =
@@ -99,7 +100,13 @@ inline void run(const Task& task, Extent next, const Kernels& kernels) {
       const float scale = product.output_scales[row];
       for (size_t i = 0; i < task.rows; ++i) values[i] *= scale;
     }
-    (product.output + (row * product.rows + task.first_row)).write(task.rows, values);
+    const Values out = product.output + (row * product.rows + task.first_row);
+    // The tokens' outputs lie far apart, and each is short.
+    if (t + kTokensAhead < pass.tokens && !product.output_rows && task.rows <= kMaxPanelRows) {
+      const size_t bytes = out.value_bytes();
+      prefetch_lines(out.data, kTokensAhead * product.rows * bytes, task.rows * bytes);
+    }
+    out.write(task.rows, values);
   }
 }
 

@@ -55,6 +55,12 @@ UNWEIGHT_INLINE bool suit_dot_product(const float* activations) {
   return !unsuited;
 }
 
+UNWEIGHT_INLINE void prefetch_lines(const void* from, size_t ahead_bytes, size_t bytes) {
+  for (size_t i = 0; i < bytes; i += kCacheLineBytes) {
+    prefetch(static_cast<const uint8_t*>(from), ahead_bytes + i);
+  }
+}
+
 // Writes the lanes of a pass's token that meet run `run`, in column order, and returns whether the
 // operands can take them. Those past the last column are zero, and the weights there are finite.
 UNWEIGHT_INLINE bool read_activations(const Pass& pass, size_t token, size_t run, float* lanes) {
@@ -65,8 +71,15 @@ UNWEIGHT_INLINE bool read_activations(const Pass& pass, size_t token, size_t run
       product.input + ((product.input_rows ? product.input_rows[token] : token) * columns + first);
   float unpaired[palette::kRunWeights];
   float* const floats = kLaneColumns == 1 ? lanes : unpaired;
+  // Tokens take turns, which hides each one's stream from the processor's own prefetcher.
+  const size_t run_bytes = palette::kRunWeights * from.value_bytes();
+  prefetch_lines(from.data, run_bytes, run_bytes);
   if (columns - first >= palette::kRunWeights) {
-    from.read(palette::kRunWeights, floats);
+    UNWEIGHT_UNROLL
+    for (size_t i = 0; i < palette::kRunWeights; i += kVectorFloats) {
+      const void* const at = (from + i).data;
+      store(floats + i, from.is_bf16 ? widen(static_cast<const uint16_t*>(at)) : load<Floats>(at));
+    }
   } else {
     std::fill_n(floats, palette::kRunWeights, 0.0f);
     from.read(columns - first, floats);

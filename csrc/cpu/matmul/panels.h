@@ -10,7 +10,7 @@ using namespace palette_codec;
 // A tile has two vectors of sums for each row. They take three quarters of the registers, and hide
 // the latency of a multiply-add.
 constexpr size_t kTileLanes = 2 * kVectorFloats, kTileRows = kVectorRegisters * 3 / 4 / 2;
-static_assert(kMaxPanelRows % kTileRows == 0);
+static_assert(kMaxPanelRows / 4 % kTileRows == 0);
 // The activations of one tile over a panel's columns take half of L1 while its rows go by.
 constexpr size_t kTileBytes = 16 << 10;
 constexpr size_t kMaxTilesNear = 6;  // Their activations take a small part of any L2.
@@ -36,6 +36,12 @@ inline size_t tile_tokens(const Pass& pass) {
   return has_narrow_tiles(pass) ? Tiling<2>::kTokens : Tiling<1>::kTokens;
 }
 inline size_t tiles(const Pass& pass) { return ceil_div(pass.tokens, tile_tokens(pass)); }
+
+// Each task reads all of the activations, so with many tokens it is tall. With few it is short, as
+// threads then end together, and less is read before any readahead has begun.
+inline size_t task_rows(const Pass& pass) {
+  return pass.tokens <= 2 * kTileLanes ? kMaxPanelRows / 4 : kMaxPanelRows;
+}
 
 // As [panel's columns][tile][turn][lane], which is the order that they are read in.
 template <size_t kWays>
@@ -84,9 +90,8 @@ template <size_t kWays>
 void rebuild_panel(Cursor* cursors, size_t rows, size_t runs, float* panel) {
   using T = Tiling<kWays>;
   for (Cursor* cursor = cursors; cursor < cursors + rows; ++cursor, panel += T::kRowStride) {
-    for (size_t i = 0; i < T::kRuns * kRunBytes + kCodeBytes; i += kCacheLineBytes) {
-      prefetch(cursor[kTileRows].run(), i);
-    }
+    // A run may begin halfway through a line.
+    prefetch_lines(cursor[kTileRows].run(), 0, T::kRuns * kRunBytes + kCacheLineBytes / 2);
     const Bytes lookup = load_lookup(cursor->chunk());
     const auto put = [panel](const Run& run, size_t i) __attribute__((always_inline)) {
       UNWEIGHT_UNROLL

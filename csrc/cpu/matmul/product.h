@@ -10,8 +10,10 @@ struct Values {
   void* data = nullptr;
   bool is_bf16 = false;
 
+  size_t value_bytes() const { return is_bf16 ? 2 : 4; }
+
   Values operator+(size_t count) const {
-    return {static_cast<uint8_t*>(data) + count * (is_bf16 ? 2 : 4), is_bf16};
+    return {static_cast<uint8_t*>(data) + count * value_bytes(), is_bf16};
   }
 
   UNWEIGHT_INLINE void read(size_t count, float* __restrict out) const {

@@ -35,8 +35,19 @@ inline bool gather(const Pass& pass) {
       for (size_t token = first; token < end; ++token, out += kRunLanes) {
         float natural[kRunLanes];
         fits &= read_activations(pass, token, run, natural);
+        // Weights are joined 16 bytes at a time, and so four lanes always stay together.
         UNWEIGHT_UNROLL
-        for (size_t i = 0; i < kRunLanes; ++i) out[positions[i]] = natural[i];
+        for (size_t i = 0; i < kRunLanes; i += 8) {
+          using Four = uint32_t __attribute__((vector_size(16)));
+          const auto a = load<Four>(natural + i), b = load<Four>(natural + i + 4);
+          if constexpr (kLaneColumns == 2) {
+            store(out + positions[i], a);
+            store(out + positions[i + 4], b);
+          } else {
+            store(out + positions[i], UNWEIGHT_SHUFFLE(Four, a, b, 0, 2, 4, 6));
+            store(out + positions[i + 1], UNWEIGHT_SHUFFLE(Four, a, b, 1, 3, 5, 7));
+          }
+        }
       }
     }
   }
@@ -177,7 +188,9 @@ template <size_t kTokens>
 void multiply_group(const float* activations, const Chunk& chunk, size_t row, size_t rows, Sums out,
                     NextBlock next) {
   constexpr size_t kStreams = streams_for(kTokens);
-  constexpr AlongStream<kStreams == 1 ? 256 : 384> along;
+  // A loop that is bound by arithmetic is not kept fed by the processor, so it looks further ahead.
+  constexpr bool kIsBoundByArithmetic = kTokens > 2 && kLaneColumns == 1;
+  constexpr AlongStream<kIsBoundByArithmetic ? 1024 : kStreams == 1 ? 256 : 384> along;
   if (next.address) {
     multiply_blocks<kTokens, kStreams>(activations, chunk, row, rows / kStreams, out, next);
   } else {
