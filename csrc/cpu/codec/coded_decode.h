@@ -1,7 +1,7 @@
 // Reads the panels of coded_layout.h. Compiled once for each instruction set: see per_isa.h.
 //
-// With pdep, whole words of the planes are expanded. Without it, a panel's ranks are rebuilt
-// as bytes, from the last plane up, with a shuffle for each eight.
+// With pdep, the planes are expanded a word at a time. Without it, a panel's ranks are rebuilt as
+// bytes, from the last plane up, with a shuffle for each eight.
 
 namespace coded_decoder {
 using namespace coded;
