@@ -165,6 +165,22 @@ def test_tied_tensors_are_held_once_and_may_part(sender):
     assert bits(held) == bits({"head": tensors["embed"]})
 
 
+@pytest.mark.parametrize("give", [dict, dict.items])
+def test_sparse_steps_update_the_senders_copy_and_no_other(sender, monkeypatch, give):
+    monkeypatch.setattr(sending, "CHUNK_BYTES", 1 << 20)
+    tensors = {name: bf16(gaussian(300, 256, seed=name == "c")) for name in "abc"}
+    receiver, held = WeightReceiver(), {}
+    for step, names in enumerate(["", "ac", "b", "abc"]):  # "a" and "b" start equal.
+        for name in names:
+            tensors[name].view(torch.int16)[step::7, ord(name)] += 1
+        sent = bits(tensors)
+        path = sender.send(give(tensors))
+        held |= receiver.receive(path)
+        assert bits(held) == sent == bits(tensors)
+        blobs = open_manifest(Folder(path)).blobs
+        assert sum(blob.chunks[0].encoding == "sparse" for blob in blobs) == len(names)
+
+
 def test_tensors_that_become_equal_are_against_the_first_that_came(sender):
     tensors, receiver = {"z": weights(0)["embed"], "a": weights(1)["embed"]}, WeightReceiver()
     receiver.receive(sender.send(tensors))

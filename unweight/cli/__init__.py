@@ -48,8 +48,9 @@ def _tune_for_streaming() -> None:
     # The threads are ours. NumPy's BLAS would start more, which spin for a tenth of a second.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Little of what they allocate is garbage, and the collections at exit alone take 20 ms.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
+    if "torch" not in sys.modules:  # Or else the process is another program's.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     # glibc would give chunks' buffers back to the system, and fault them in again.
     if mallopt := system.libc_function("mallopt"):
         trim_threshold, mmap_threshold = -1, -3

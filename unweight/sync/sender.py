@@ -16,6 +16,7 @@ from torch import Tensor
 from unweight._native import MAX_CHUNK_SOURCE_BYTES
 from unweight.bundle.manifest import BaseRecord, BaseTensor, Manifest, StoredFile
 from unweight.bundle.presets import PURPOSES
+from unweight.bundle.reader import Bundle
 from unweight.bundle.upload import staged_upload
 from unweight.bundle.writer import BundleWriter, Encoded
 from unweight.checkpoint.header import Tensor as TensorEntry
@@ -26,8 +27,9 @@ from unweight.codec.layout import Bytes, Layout
 from unweight.codec.workers import ordered_map, shared_pool, thread_count
 from unweight.errors import UnweightError
 from unweight.files.digests import digest_of_chunks
-from unweight.files.limits import MAX_HEADER_BYTES
+from unweight.files.limits import MAX_HEADER_BYTES, MAX_MANIFEST_BYTES
 from unweight.files.local import Folder
+from unweight.files.names import MANIFEST_NAME
 from unweight.files.output import staged_folder
 from unweight.files.remote import RemoteFolder
 from unweight.files.storage import Storage
@@ -42,6 +44,7 @@ CHUNK_BYTES = MAX_CHUNK_SOURCE_BYTES
 MAX_NEW_BYTES = 128 << 20
 
 _CLEAR_DELTA_SHARE = 0.5  # A delta under this share of its source is taken without a rival.
+_BORROWED_AHEAD = 6  # So that small tensors do not leave threads idle behind a large one.
 _PURPOSE = "archive"
 _STEP_NAME = "step-{:06}"
 _STEP_PATTERN = re.compile(r"step-(\d{1,18})")
@@ -72,14 +75,23 @@ class _Sent(NamedTuple):
     digest: str
     copies: dict[str, _Copy]
     chain: list[str]  # The names of the steps from the last whole one to this.
+    manifest: Manifest  # As it read back, so that its text need not be parsed again.
+    text: bytes
 
     def can_be_followed(self) -> bool:
         """Whether a new receiver could still reach it, and so a delta against it."""
         try:
-            is_there = set(self.path.folder("..").names()).issuperset(self.chain)
-            return is_there and Step(self.path).digest == self.digest
+            if not set(self.path.folder("..").names()).issuperset(self.chain):
+                return False
+            Bundle(self.path, manifest=self.manifest).open_containers()
+            return _manifest_text(self.path) == self.text
         except (OSError, UnweightError):
             return False
+
+
+def _manifest_text(step: Storage) -> bytes:
+    file = step.open(MANIFEST_NAME)
+    return file.read(0, min(file.size, MAX_MANIFEST_BYTES)).tobytes() if file else b""
 
 
 class _Job(NamedTuple):
@@ -175,7 +187,8 @@ class _StepWriter:
 
     def write(self, folder: Storage, pairs: Pairs) -> _Sent:
         with closing(BundleWriter(folder)) as writer, shared_pool(None) as (pool, _):
-            ahead = thread_count(None) + 1  # Each job holds a chunk beside its base.
+            # A job that is not borrowed holds a chunk beside its base while it waits.
+            ahead = thread_count(None) + (_BORROWED_AHEAD if self._may_borrow else 1)
             results = ordered_map(_encode_job, self._jobs(pairs), None, ahead, pool)
             for copy, group in itertools.groupby(results, key=lambda result: result[0]):
                 base = BaseTensor(WEIGHTS_NAME, copy.entry.name, copy.size)
@@ -188,11 +201,13 @@ class _StepWriter:
             record = BaseRecord(f"../{last.path.name}", None, {WEIGHTS_NAME: last.digest})
         writer.commit(Manifest(_PURPOSE, [file], writer.blobs, record))
         try:
-            Step(folder)
+            manifest = Step(folder).bundle.manifest
         except UnweightError as error:
             raise self._unreadable(f"its manifest {error.cause}") from None
         chain = [*last.chain, self._path.name] if last and record else [self._path.name]
-        return _Sent(self._path, str(file.xxh3), self._copies, chain)
+        return _Sent(
+            self._path, str(file.xxh3), self._copies, chain, manifest, _manifest_text(folder)
+        )
 
     def _unreadable(self, cause: str) -> UnweightError:
         """The error for a step that is beyond a reader's limits."""

@@ -96,7 +96,7 @@ class NumberReader {
     uint64_t window = 0;
     if (at + sizeof window <= size_) {
       window = read_unaligned<uint64_t>(bytes_ + at);
-    } else {
+    } else if (at < size_) {
       std::memcpy(&window, bytes_ + at, size_ - at);
     }
     return window >> cursor_bits_ % 8;

@@ -8,10 +8,12 @@ template <class Element>
 void split_planes(const uint8_t* source, size_t count, unsigned rotation, uint8_t* first,
                   uint8_t* planes) {
   constexpr unsigned kBits = 8 * sizeof(Element);
+  constexpr size_t kPrefetchBytes = 2048;
   size_t i = 0;
   if constexpr (sizeof(Element) == 2) {
     for (; rotation && i + kVectorBytes <= count; i += kVectorBytes) {
       const Words a = load<Words>(source + 2 * i), b = load<Words>(source + 2 * i + kVectorBytes);
+      prefetch(source, 2 * i + kPrefetchBytes);
       const BytePlanes split = split_words(a << 1 | a >> 15, b << 1 | b >> 15);
       store(first + i, split.low);
       store(planes + count + i, split.high);
@@ -28,14 +30,17 @@ void split_planes(const uint8_t* source, size_t count, unsigned rotation, uint8_
 // Mantissas are near to noise, and a sample shows it for a small part of the cost of counting them:
 // two of its bytes match hardly more often than 1 time in 256.
 inline bool looks_like_noise(const uint8_t* plane, size_t count) {
-  constexpr size_t kStride = 17, kWideStride = 67, kLeastSample = 4096;
-  const bool is_large = count / kWideStride >= kLeastSample;
-  const uint64_t sampled = count / (is_large ? kWideStride : kStride);
-  if (sampled < kLeastSample) return false;
-  const auto count_sample = is_large ? histogram<kWideStride> : histogram<kStride>;
+  constexpr size_t kStrips = 256, kStripBytes = 32, kSampled = kStrips * kStripBytes;
+  if (count < 8 * kSampled) return false;
+  uint8_t sample[kSampled];
+  const size_t spacing = count / kStrips;
+  for (size_t strip = 0; strip < kStrips; ++strip) {
+    const size_t at = strip * spacing + strip * 2654435761 % (spacing - kStripBytes);
+    std::memcpy(sample + strip * kStripBytes, plane + at, kStripBytes);
+  }
   uint64_t matches = 0;
-  for (const uint64_t times : count_sample(plane, sampled)) matches += times * times;
-  return matches * 256 * 8 < sampled * sampled * 9;
+  for (const uint64_t times : histogram(sample, kSampled)) matches += times * times;
+  return matches * 256 * 8 < kSampled * kSampled * 9;
 }
 
 // The codes of two symbols in a row, by the 16 bits that they make. Only pairs that can occur are
@@ -76,20 +81,30 @@ inline uint8_t* write_stream(const uint8_t* symbols, size_t count, const Codes& 
     pending_bits &= 7;
   };
   size_t i = 0;
-  for (; pairs && i + 8 <= count; i += 8) {
-    // Two pairs are joined apart from what is pending, which shortens the chain of dependencies.
-    uint64_t bits[2], used[2];
+  constexpr size_t kQuads = 4;
+  for (; pairs && i + 4 * kQuads <= count; i += 4 * kQuads) {
+    // Codes are joined apart from what is pending, which shortens the chain of dependencies.
+    uint64_t bits[kQuads], used[kQuads];
     UNWEIGHT_UNROLL
-    for (size_t half = 0; half < 2; ++half) {
-      const size_t a = read_unaligned<uint16_t>(symbols + i + 4 * half),
-                   b = read_unaligned<uint16_t>(symbols + i + 4 * half + 2);
-      bits[half] = pairs->codes[a] | uint64_t{pairs->codes[b]} << pairs->lengths[a];
-      used[half] = pairs->lengths[a] + pairs->lengths[b];
+    for (size_t q = 0; q < kQuads; ++q) {
+      const size_t a = read_unaligned<uint16_t>(symbols + i + 4 * q),
+                   b = read_unaligned<uint16_t>(symbols + i + 4 * q + 2);
+      bits[q] = pairs->codes[a] | uint64_t{pairs->codes[b]} << pairs->lengths[a];
+      used[q] = pairs->lengths[a] + pairs->lengths[b];
     }
-    pending |= bits[0] << pending_bits, pending_bits += used[0];
-    if (__builtin_expect(pending_bits + used[1] >= 64, 0)) flush();
-    pending |= bits[1] << pending_bits, pending_bits += used[1];
-    flush();
+    if (__builtin_expect(7 + used[0] + used[1] + used[2] + used[3] < 64, 1)) {
+      const uint64_t low = bits[0] | bits[1] << used[0], high = bits[2] | bits[3] << used[2];
+      const uint64_t low_bits = used[0] + used[1];
+      pending |= (low | high << low_bits) << pending_bits,
+          pending_bits += low_bits + used[2] + used[3];
+      flush();
+      continue;
+    }
+    UNWEIGHT_UNROLL
+    for (size_t q = 0; q < kQuads; ++q) {
+      pending |= bits[q] << pending_bits, pending_bits += used[q];
+      flush();
+    }
   }
   for (; i + kCodesPerFlush <= count; i += kCodesPerFlush) {
     UNWEIGHT_UNROLL
