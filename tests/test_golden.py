@@ -4,13 +4,14 @@ import hashlib
 import itertools
 import json
 import struct
+import sys
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors
+import safetensors.torch
 import torch
 import transformers
 import xxhash
@@ -61,8 +62,15 @@ def digests(files):
         (FORMAT_3, "582091a02147d8f2"),
         (FORMAT_4 / "adapter", "89f6535ae3d31380"),
         (FORMAT_4 / "adapter-base", "d7957a96d91e6dd2"),
+        (FORMAT_4 / "delta", "0066e5fc03f28527"),
+        (FORMAT_4 / "distribution", "6b2507a58d7a707d"),
+        (FORMAT_4 / "inference", "4aa48a48b1d9ada6"),
+        (FORMAT_4 / "pickle", "520bc28077b8c3c0"),
+        (FORMAT_4 / "root", "0655352a2670f5d0"),
         (FORMAT_4 / "sparse", "47d7bf16279a5f1b"),
         (FORMAT_4 / "sparse-base", "6fc517f06cde27a6"),
+        (FORMAT_4 / "step-000001", "832a76e8e7b623ff"),
+        (FORMAT_4 / "step-000002", "9bf6d927489635fb"),
     ],
 )
 def test_nobody_has_regenerated_them(folder, digest):
@@ -190,6 +198,36 @@ def test_format_3_holds_all_that_it_adds():
     assert [file["sha256"] for file in step["files"]] == [None]
 
 
+def test_format_4_holds_every_kind_of_bundle():
+    found = {folder.name: chunks_of(folder) for folder in BUNDLES if folder.parent == FORMAT_4}
+    assert {manifest["format"] for manifest, _ in found.values()} == {4}
+    encodings = {chunk[0] for _, blobs in found.values() for blob in blobs for chunk in blob}
+    assert encodings == encodings_of(4)
+    spread, delta, step = (found[name][0] for name in ("distribution", "delta", "step-000002"))
+    assert {blob["container"] for blob in spread["blobs"]} == {1, 2, 3, 4}
+    parts = [part for blob in delta["blobs"] for part in blob.get("base", [])]
+    kinds = {(type(part[1]), *part[3:]) for part in parts if isinstance(part, list)}
+    casts = {(str, *types) for types in itertools.permutations(("BF16", "F16", "F32"), 2)}
+    assert kinds >= casts | {(int,), (int, "BF16", "F32")}
+    assert delta["sketch"] and set(delta["base"]) == {"relative", "files", "digests"}
+    assert step["base"]["digests"] == [found["step-000001"][0]["files"][0]["xxh3"]]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no executable bit")
+def test_executable_files_come_back_so(cli, purpose, tmp_path):
+    cli("decompress", FORMAT_4 / purpose, "-o", "restored")
+    files = [path for path in (tmp_path / "restored").rglob("*") if path.is_file()]
+    assert {path.name for path in files if path.stat().st_mode & 0o100} == {"run.sh", ".hook"}
+
+
+def test_a_receiver_follows_the_steps():
+    received = unweight.WeightReceiver().receive(FORMAT_4 / "step-000002")
+    expected = safetensors.torch.load(restore(FORMAT_4 / "step-000002")["model.safetensors"])
+    assert set(received) == set(expected) == {"weight", "bias"}
+    for name, tensor in expected.items():
+        assert_same_bits(received[name], tensor)
+
+
 def test_the_merged_adapter_holds_each_kind_of_term():
     blobs = [blob for blob in chunks_of(FORMAT_4 / "adapter")[0]["blobs"] if "terms" in blob]
     kinds = {(term[1], *term[7:]) for blob in blobs for term in blob["terms"]}
@@ -200,11 +238,14 @@ def test_the_merged_adapter_holds_each_kind_of_term():
 
 @pytest.mark.parametrize(
     "folder",
-    [FORMAT_2 / "archive", FORMAT_2 / "delta", FORMAT_4 / "adapter"],
+    [
+        *(FORMAT_2 / kind for kind in ("archive", "delta")),
+        *(FORMAT_4 / kind for kind in ("distribution", "inference", "adapter")),
+    ],
     ids=lambda folder: folder.name,
 )
 @torch.no_grad()
-def test_archives_and_deltas_load(cli, folder, resident):
+def test_those_of_later_formats_load(cli, folder, resident):
     cli("decompress", folder, "-o", "restored")
     expected = transformers.AutoModelForCausalLM.from_pretrained("restored")(IDS).logits
     assert_same_bits(unweight.from_pretrained(folder, resident, True)(IDS).logits, expected)

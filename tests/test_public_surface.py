@@ -1,6 +1,8 @@
 """Everything listed here is promised. A change may add to these lists, and nothing else."""
 
 import inspect
+import tomllib
+from pathlib import Path
 
 import click
 from commands import every_command
@@ -52,6 +54,7 @@ COMMANDS = {
     "doctor": "--json",
     "compile": "--arch -o --output --json",
 }
+EXTRAS = {"torch", "s3", "serve", "diffusers", "cuda", "cupy"}
 
 
 def signature(name):
@@ -88,6 +91,16 @@ def test_commands_and_flags():
         "--only": ["mlp"],
         "--resident": ["palette", "huffman"],
     }
+
+
+def test_extras():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    assert set(project["optional-dependencies"]) == EXTRAS
+
+
+def test_an_errors_fields():
+    error = unweight.UnweightError("is empty", path="model")
+    assert (str(error), error.code) == ("model: is empty", "bad_input")
 
 
 def test_routes():

@@ -10,6 +10,7 @@ CONFIGS = Path(__file__).parents[2] / "configs"
 
 def test_shipped_presets():
     assert {path.stem: read_preset(path) for path in CONFIGS.glob("*.toml")} == {
+        "archive": Preset("archive"),
         "distribution": Preset("distribution"),
         "inference": Preset("inference"),
         "mlp-only": Preset("distribution", "mlp"),
