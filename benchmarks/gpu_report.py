@@ -1,7 +1,26 @@
 """Builds Unweight outside the checkout, then checks and times it on the first GPU.
 
-It needs no network, and ends within 9 minutes. Each phase is a process with a time limit. OUT_DIR
-gets report.md, report.json and log.txt, and they are written again after every phase.
+It needs no network, and ends within 9 minutes. Python must have pip, scikit-build-core, nanobind,
+pytest, Hypothesis and the dependencies of Unweight and its [torch] and [cuda] extras. The build
+needs CMake and a C++ compiler.
+
+\b
+selfcheck  Checks every variant of each backend that the card can run.
+layers     Times a Llama 8B and a 70B layer's matmuls beside cuBLAS, at 1
+           to 2,048 tokens, with every kernel, pipeline and backend.
+model      Times decoding with a Llama 8B of random weights beside the dense
+           one, both under CUDA graphs. A smaller card gets fewer layers.
+tests      Runs the tests marked gpu, and names each that fails.
+sanitizer  Runs every variant under compute-sanitizer, if it is installed.
+tuner      Tunes a plan for four such layers.
+vllm       Compares the plug-in with dense vLLM, if vLLM is installed.
+
+Each phase is a process with a time limit, and never falls back to another backend. One that hangs
+or crashes keeps its figures so far, and the others still run. The exit status is 0 only if there is
+a GPU and no phase failed.
+
+After every phase OUT_DIR gets report.md, with the tables; report.json, with the same unrounded and
+the tuned plan; and log.txt, with the end of each phase's other output.
 """
 
 import hashlib
@@ -235,7 +254,7 @@ def default_work() -> Path:
 FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 
 
-@click.command(help=f"{__doc__}\nName phases to run only those: {', '.join(PHASES)}.")
+@click.command(help=f"{__doc__}\nName phases to run only those.")
 @click.argument("out", metavar="OUT_DIR", type=FOLDER)
 @click.argument("phases", metavar="[PHASE]...", nargs=-1, type=click.Choice(PHASES))
 @click.option("--work", type=FOLDER, help="Where to build. By default, in ~/.cache/unweight.")

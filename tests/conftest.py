@@ -181,6 +181,12 @@ def real_model():
 
 
 @pytest.fixture(scope="session")
+def real_base():
+    """The model that `real_model` was fine-tuned from."""
+    return _fetched(REAL_MODEL.removesuffix("-Instruct"))
+
+
+@pytest.fixture(scope="session")
 def real_moe():
     return _fetched("ibm-granite/granite-3.1-1b-a400m-instruct")
 

@@ -19,11 +19,17 @@ from unweight.tuning.timing import median_seconds
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BESIDE_CODE = [ROOT / folder / "README.md" for folder in ("csrc/cpu", "unweight/cuda", "tests/ptx")]
 NOT_RUN = "# Needs "  # Such as "# Needs a GPU."
 
 
 def blocks(page):
     return re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text())
+
+
+def wording(line):
+    """A line without its figures and paths, which depend on the machine and the encoder."""
+    return re.sub(r"(?<!\S)/\S+|\d[\d.,]*", "#", line).split()
 
 
 class Reader:
@@ -41,6 +47,15 @@ class Reader:
                 self.cli(*words[1:])
             elif words[0] != "vllm":  # It has a venv and tests of its own.
                 assert_is_the_projects_own(words)
+
+    def console(self, text):
+        """Each line that is shown must be printed, in that order. "..." stands for others."""
+        for command, shown in re.findall(r"(?m)^\$ (.*)\n((?:[^$].*\n|\n)*)", text):
+            program, *arguments = shlex.split(command)
+            assert program == "unweight"
+            printed = map(wording, self.cli(*arguments).output.splitlines())
+            for line in shown.splitlines():
+                assert line == "..." or wording(line) in printed, f"{command}: {line}"
 
     def serve(self, words):
         command = [sys.executable, "-m", *words, "--port", "0"]
@@ -97,7 +112,11 @@ def bundle(real_model, tmp_path_factory):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 @pytest.mark.slow
-def test_examples(cli, page, bundle, real_model, monkeypatch, tmp_path, stock_loaders_restored):
+def test_examples(
+    cli, page, bundle, real_model, monkeypatch, tmp_path, stock_loaders_restored, request
+):
+    if "HuggingFaceTB/SmolLM2-135M " in page.read_text():
+        request.getfixturevalue("real_base")
     if "-o smol" not in re.findall(r"-o \S+", page.read_text()):  # If so, it makes it itself.
         shutil.copytree(bundle, "smol")
     (tmp_path / "model").symlink_to(real_model)
@@ -124,7 +143,7 @@ def test_examples(cli, page, bundle, real_model, monkeypatch, tmp_path, stock_lo
 
 
 def test_the_synopsis_has_every_command_and_flag():
-    (synopsis,) = (text for language, text in blocks(ROOT / "docs" / "usage.md") if not language)
+    (synopsis,) = (text for language, text in blocks(ROOT / "docs/commands.md") if not language)
     listed = {
         re.match(r"unweight ([a-z ]*[a-z])", line)[1]: set(
             re.findall(r"(?<!\w)--?[a-z][a-z-]*", line)
@@ -138,7 +157,11 @@ def test_the_synopsis_has_every_command_and_flag():
     assert listed == {name: found - {"--json", "--revision"} for name, found in flags.items()}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [*PAGES, ROOT / "CHANGELOG.md", *BESIDE_CODE],
+    ids=lambda page: page.relative_to(ROOT).as_posix(),
+)
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
@@ -146,3 +169,8 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_readme_leads_to_every_page():
+    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)", PAGES[0].read_text()))
+    assert linked == {page.name for page in PAGES[1:]}

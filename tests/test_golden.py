@@ -62,6 +62,7 @@ def digests(files):
         (FORMAT_3, "582091a02147d8f2"),
         (FORMAT_4 / "adapter", "89f6535ae3d31380"),
         (FORMAT_4 / "adapter-base", "d7957a96d91e6dd2"),
+        (FORMAT_4 / "archive", "7e62b7e68a2c4a77"),
         (FORMAT_4 / "delta", "0066e5fc03f28527"),
         (FORMAT_4 / "distribution", "6b2507a58d7a707d"),
         (FORMAT_4 / "inference", "4aa48a48b1d9ada6"),
@@ -240,7 +241,7 @@ def test_the_merged_adapter_holds_each_kind_of_term():
     "folder",
     [
         *(FORMAT_2 / kind for kind in ("archive", "delta")),
-        *(FORMAT_4 / kind for kind in ("distribution", "inference", "adapter")),
+        *(FORMAT_4 / kind for kind in ("distribution", "inference", "archive", "adapter")),
     ],
     ids=lambda folder: folder.name,
 )

@@ -48,8 +48,8 @@ def test_every_option_and_path_completes(name):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="macOS ships a bash that is too old")
 def test_the_documented_line_sets_up_bash():
-    usage = (Path(__file__).parents[2] / "docs" / "usage.md").read_text()
-    script = f"""{re.search(r"`(eval .*bash_source.*)`", usage)[1]}
+    page = (Path(__file__).parents[2] / "docs" / "commands.md").read_text()
+    script = f"""{re.search(r"`(eval .*bash_source.*)`", page)[1]}
     COMP_WORDS=(unweight compress model --for inf) COMP_CWORD=4
     $(complete -p unweight | grep -o '_unweight[a-z_]*') unweight
     echo "${{COMPREPLY[@]}}" """

@@ -1,6 +1,12 @@
 """The families of transformers' models that the native engine runs.
 
 A family is one adapter, which reads a decoder layer as a `LayerSpec`, and one row of `FAMILIES`.
+`blocks.py` reads the usual modules. Read every attribute through `Part`, which refuses what it does
+not know, and add a tiny config to `SETTINGS` in tests/engine_models.py.
+
+A new kind of block needs a class in unweight/torch/engine/spec.py, its reader in
+csrc/python/model_spec.cpp, and in csrc/cpu/engine/ its shape check in layers.cpp and its arithmetic
+in forward.cpp.
 """
 
 from collections.abc import Callable
