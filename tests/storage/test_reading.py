@@ -1,5 +1,7 @@
 """Reading a URL: what is fetched, what a bad connection does, and what a message may say."""
 
+import contextlib
+import io
 import os
 import socket
 import subprocess
@@ -233,3 +235,34 @@ def test_a_side_file_is_checked_in_the_bucket_and_in_the_cache(bucket, url, tmp_
     with pytest.raises(unweight.UnweightError, match="was changed or damaged"):
         unweight.iter_tensors(url)
     assert not config.exists()
+
+
+def test_load_model_fills_a_module(bucket, tmp_path):
+    dense = torch.nn.Sequential(torch.nn.Linear(256, 256, dtype=torch.bfloat16))
+    step = unweight.WeightSender(f"{bucket.url}/steps").send(dense.state_dict())
+    empty = torch.nn.Sequential(torch.nn.Linear(256, 256, device="meta"))
+    loaded, x = unweight.load_model(empty, step, exact=True), torch.randn(2, 256).bfloat16()
+    assert torch.equal(loaded(x).view(torch.int16), dense(x).view(torch.int16))
+
+
+def test_a_long_transfer_shows_progress_on_a_terminal(bucket, url, monkeypatch):
+    from huggingface_hub.utils import enable_progress_bars
+
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    enable_progress_bars()
+    monkeypatch.setattr("unweight.files.progress.BAR_DELAY_SECONDS", 0)
+    with contextlib.redirect_stderr(Terminal()) as terminal:
+        list(unweight.iter_tensors(url))
+        unweight.verify(url)
+    assert "Fetching" in terminal.getvalue() and "Verifying" in terminal.getvalue()
+
+
+@pytest.mark.slow
+def test_generate_takes_a_url(cli, bucket, real_model):
+    cli("compress", real_model, "-o", "local")
+    url = bucket.upload(Path("local"), "b")
+    prompt = "Hello", "--max-new-tokens", 4, "--temperature", 0
+    assert cli("generate", url, *prompt).stdout == cli("generate", "local", *prompt).stdout

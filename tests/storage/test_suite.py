@@ -1,5 +1,6 @@
 """What every `Storage` does, and every command on it: run on a folder and on a bucket."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -180,7 +181,7 @@ def test_weights_that_were_saved_beside_a_bundle_are_not_passed_over(cli, place,
     cli("compress", model, "-o", place / "b")
     place.put("b/model.safetensors", model_files(seed=1)["model.safetensors"])
     assert "model.safetensors" in cli.error("verify", place / "b")
-    with pytest.raises(unweight.UnweightError, match="saved into it afterwards"):
+    with pytest.raises(unweight.UnweightError, match=re.escape(f"{place / 'b'}: is a bundle, and")):
         unweight.iter_tensors(place / "b")
 
 

@@ -113,14 +113,14 @@ def test_after_a_kill_the_next_run_mends_it(bucket, url, model, other, moment, f
             is_dead.wait()
             return "dropped"
 
-    bucket.fail(PUT_CONTAINER, has_begun.set)
+    is_committed = moment == r"GET .*unweight\.json"
+    bucket.fail(PUT_MANIFEST if is_committed else PUT_CONTAINER, has_begun.set)
     bucket.fail(moment, wait_for_the_kill)
     command = [sys.executable, "-m", "unweight", "compress", model, "-o", url, "--force"]
     with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(model.parent)}) as process:
         assert has_come.wait(60)
         process.kill()
     is_dead.set()
-    is_committed = moment.endswith("json") and moment.startswith("GET")
     if force or is_committed:
         unweight.verify(url, model if is_committed else other)
     else:

@@ -10,18 +10,27 @@ from unweight.codec.layout import Bytes
 Advance = Callable[[int], None]
 Progress = Callable[[str, int], Advance]
 
+BAR_DELAY_SECONDS = 1
+
 
 def silent(label: str, total_bytes: int) -> Advance:
     return lambda done_bytes: None
 
 
 def transfer_bar(label: str, total_bytes: int) -> Advance:
-    """A bar on a terminal, for a transfer that has lasted a second. The Hub's switch hides it."""
+    """A bar on a terminal, for a transfer that has lasted a while. The Hub's switch hides it."""
     if not (sys.stderr and sys.stderr.isatty()):
         return silent(label, total_bytes)
     from huggingface_hub.utils.tqdm import tqdm
 
-    bar = tqdm(desc=label, total=total_bytes, unit="B", unit_scale=True, delay=1, leave=False)
+    bar = tqdm(
+        desc=label,
+        total=total_bytes,
+        unit="B",
+        unit_scale=True,
+        delay=BAR_DELAY_SECONDS,
+        leave=False,
+    )
 
     def advance(done_bytes: int) -> None:
         bar.update(done_bytes)

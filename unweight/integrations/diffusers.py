@@ -124,9 +124,9 @@ def _load_model(
     config = (kind or diffusers.AutoModel).load_config(source.folder)
     kind = kind or _class_of(["diffusers", config.get("_class_name")])
     if kind is None:
-        raise UnweightError(f"{source.folder}: diffusers has no {config.get('_class_name')}")
+        raise UnweightError(f"{source}: diffusers has no {config.get('_class_name')}")
     if config.get("quantization_config"):
-        raise UnweightError(f"{source.folder}: is quantized, which only diffusers itself can load")
+        raise UnweightError(f"{source}: is quantized, which only diffusers itself can load")
     tensors = source.tensors()
     if dtype in (None, "auto"):
         sizes = Counter[torch.dtype]()
@@ -150,9 +150,9 @@ def _load_model(
 
     extra = load_state(model, source.folder, tensors, installer, strict=False, dtype_of=dtype_of)
     if extra:
-        logger.warning(f"{source.folder}: has {min(extra)}, which {kind.__name__} does not use")
+        logger.warning(f"{source}: has {min(extra)}, which {kind.__name__} does not use")
     connect(model)
     installer.apply_plan(model)
     if not hasattr(model, "decode"):  # A VAE is made of convolutions, and is small.
-        report_dense(model, str(source.folder), min_share=0.1)
+        report_dense(model, str(source), min_share=0.1)
     return model.eval()

@@ -77,7 +77,7 @@ def load_model(
     load_state(model, source.folder, source.tensors(), installer, device, strict)
     _connect(model)
     installer.apply_plan(model)
-    report_dense(model, str(source.folder), min_share=0.1)
+    report_dense(model, str(source), min_share=0.1)
     return model
 
 

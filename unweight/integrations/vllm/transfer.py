@@ -88,18 +88,18 @@ class StepTransfer(WeightTransferEngine):
 
     @torch.no_grad()
     def receive_weights(self, update_info: StepInfo) -> None:
-        replica = self._replica
+        replica, shown = self._replica, without_secrets(update_info.path)
         with _on_every_rank(UnweightError):
             replica.advance(update_info.path)
             # In order of name, as at start-up: a model's loader expects a layer's tensors together.
             tensors = {name: replica.view(name) for name in sorted(replica.versions)}
-            slots = rehearse(self.model, tensors.items(), without_secrets(update_info.path))
+            slots = rehearse(self.model, tensors.items(), shown)
         applied, self._applied = self._applied, {}  # If it fails now, the next loads everything.
         changed = {name for name, now in replica.versions.items() if now != applied.get(name)}
         # Equal tensors share an address.
         unchanged = {tensors[name].data_ptr() for name in tensors.keys() - changed}
         unchanged -= {tensors[name].data_ptr() for name in changed}
-        with _on_every_rank(functools.partial(PartialUpdate.of, update_info.path)):
+        with _on_every_rank(functools.partial(PartialUpdate.of, shown)):
             update.apply(self.model, slots, unchanged, self.model_config.dtype)
             if self.device.type != "cpu":
                 torch.accelerator.synchronize()

@@ -124,6 +124,7 @@ class Source:
         self.hub_access = {key: value for key, value in hub_options.items() if key != "revision"}
         location = hub.locate(given, select=select, **hub_options)
         self._root, self._not_on_disk = location.path, list(location.skipped)
+        self._remote = location.remote
         base = options.pop("base", None)
         self.is_bundle = not self._root.is_dir() or is_bundle(self._root)
         if base is not None and not self.is_bundle:
@@ -150,10 +151,14 @@ class Source:
             is_here = folder == self._subfolder and not name.startswith(".")
             if is_model and is_here and self._files.is_added(path):
                 raise UnweightError(
-                    f"{self.folder}: is a bundle, and {name} was saved into it afterwards; move "
+                    f"{self}: is a bundle, and {name} was saved into it afterwards; move "
                     "what was saved to a folder of its own, and load that",
                     code="added_weights",
                 )
+
+    def __str__(self) -> str:
+        """What messages call it."""
+        return str(self._remote.folder(self._subfolder) if self._remote else self.folder)
 
     @property
     def folder(self) -> Path:
@@ -199,7 +204,7 @@ class Source:
             return
         if index == shard:
             raise UnweightError(
-                f"{self.folder}: has {min(earlier)} in two files, and no index that picks one"
+                f"{self}: has {min(earlier)} in two files, and no index that picks one"
             )
         text = self._files.read(posixpath.join(self._subfolder, index))
         picks = json.loads(text.removeprefix(codecs.BOM_UTF8))["weight_map"]
@@ -217,9 +222,7 @@ class Source:
         # A few bytes can stand for megabytes of one value, so the bundle's size is no bound.
         needed = sum(t.size for t in tensors.values() if not t.is_matrix)
         if needed > memory_bytes():
-            raise UnweightError(
-                f"{self.folder}: needs {needed:,} bytes, more than this machine has"
-            )
+            raise UnweightError(f"{self}: needs {needed:,} bytes, more than this machine has")
         return {name: t.lazy() if t.is_matrix else t() for name, t in tensors.items()}
 
     def _shards(self, name: str) -> list[str]:
@@ -228,7 +231,7 @@ class Source:
         try:
             return sorted(index_shards(self._files.read(posixpath.join(self._subfolder, name))))
         except ValueError as error:
-            raise UnweightError(f"{self.folder}: {name} {error}") from None
+            raise UnweightError(f"{self}: {name} {error}") from None
 
     def _weight_files(self) -> list[str]:
         """The model's files: the single one, or else the index, as in transformers, or else all."""
@@ -249,10 +252,10 @@ class Source:
             return chosen
         if others := self._files.other_weights():
             raise UnweightError(
-                f"{self.folder}: holds no model{infix}.safetensors; `subfolder` and `variant` can "
+                f"{self}: holds no model{infix}.safetensors; `subfolder` and `variant` can "
                 f"pick {others[0]}"
             )
-        raise UnweightError(f"{self.folder}: {repo_files.explain_no_weights(names)}")
+        raise UnweightError(f"{self}: {repo_files.explain_no_weights(names)}")
 
 
 def reject_unknown(function: str, options: dict[str, Any]) -> None:

@@ -112,7 +112,7 @@ def _load_as_its_class_does(
     model = run_own_loader(call, PreTrainedModel, source.folder, load_part)
     if not info:
         raise UnweightError(
-            f"{source.folder}: {kind.__name__} reads its weights in a way of its own; load the "
+            f"{source}: {kind.__name__} reads its weights in a way of its own; load the "
             "plain model with it, and call compress_model"
         )
     return model, info
@@ -153,7 +153,7 @@ def _load_base(
         sharding.connect(model)
     devices.apply(model)
     installer.apply_plan(model)
-    report_dense(model, str(source.folder), min_share=0.1)
+    report_dense(model, str(source), min_share=0.1)
     return model, info
 
 
@@ -172,10 +172,10 @@ def _load_quantized(
     settings = stored if isinstance(stored, dict) else getattr(stored, "__dict__", {})
     if settings.get("quant_method") == "torchao":  # Its quantizer opens the files itself.
         raise UnweightError(
-            f"{source.folder}: is quantized with torchao; load the plain model with transformers"
+            f"{source}: is quantized with torchao; load the plain model with transformers"
         )
     if kwargs.get("tp_plan") is not None:
-        raise UnweightError(f"{source.folder}: a quantized model cannot take tp_plan")
+        raise UnweightError(f"{source}: a quantized model cannot take tp_plan")
 
     def read(config: Any) -> dict[str, Tensor]:
         """A quantizer's kernels need real memory, so each tensor is read as it is reached."""
@@ -187,14 +187,14 @@ def _load_quantized(
     try:
         model, info = load_dense(source.folder, kwargs, read, model_class, model_args)
     except ImportError as error:  # The quantizer's package is missing.
-        raise UnweightError(f"{source.folder}: {' '.join(str(error).split())}") from error
+        raise UnweightError(f"{source}: {' '.join(str(error).split())}") from error
     parameters = _loaded_matrices(source, model, info, model_class)
     installer.install(installer.pack([Job(p, p.tensor().device) for p in parameters]))
     read_remaining(model)
     connect(model)
     attach_fast_paths(model)
     installer.apply_plan(model)
-    report_dense(model, str(source.folder), min_share=0.1)
+    report_dense(model, str(source), min_share=0.1)
     return model, info
 
 
@@ -205,9 +205,7 @@ def _loaded_matrices(
     kind = type(model).__name__
     # transformers fills a missing weight with random values, which is right only for a new head.
     if info["missing_keys"] and (not model_class or kind in (model.config.architectures or ())):
-        raise UnweightError(
-            f"{source.folder}: has no {min(info['missing_keys'])}, which {kind} needs"
-        )
+        raise UnweightError(f"{source}: has no {min(info['missing_keys'])}, which {kind} needs")
     new = {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}
     return [p for p in compressible_parameters(model) if p.name not in new]
 
@@ -242,14 +240,14 @@ def read_adapter(source: Source) -> dict[str, Tensor]:
     """The dense weights of the PEFT adapter in `source`."""
     if ADAPTER_WEIGHTS not in source.names:
         raise UnweightError(
-            f"{source.folder}: has no {ADAPTER_WEIGHTS}; convert the adapter to safetensors"
+            f"{source}: has no {ADAPTER_WEIGHTS}; convert the adapter to safetensors"
         )
     return {key: tensor() for key, tensor in source.tensors([ADAPTER_WEIGHTS]).items()}
 
 
 def _load_adapter(model: Any, source: Source, name: str) -> None:
     if not find_spec("peft"):
-        raise UnweightError(f"{source.folder}: holds an adapter, which needs peft; install it")
+        raise UnweightError(f"{source}: holds an adapter, which needs peft; install it")
     import peft
 
     weights = read_adapter(source)
