@@ -65,7 +65,7 @@ def delta(cli):
 def test_inspect_shows_the_ranks(cli, delta):
     assert delta < 0.035 and listed(cli, "delta") == {ATTENTION: [2], MLP: [8]}
     assert cli.json("inspect", "delta")["roles"]["mlp"]["ranks"] == [8]
-    assert cli("inspect", "delta", "--tensors").stdout.count("sparse, rank 8") == 2
+    assert cli("inspect", "delta", "--tensors").stdout.count(", rank 8") == 2
 
 
 def test_the_bytes_depend_on_no_thread_count(cli, delta):

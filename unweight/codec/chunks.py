@@ -102,6 +102,10 @@ def encode_against(
     If a low-rank term has `predicted` the source from `base`, the difference is from that.
     """
     encoding, stored = encode_difference(source, layout, base if predicted is None else predicted)
+    if predicted is not None and encoding == "sparse":
+        # Either can be a little smaller, and beside fitting the term, trying both costs little.
+        delta = ans.encode_delta(source, layout, predicted)
+        encoding, stored = ("delta", delta) if delta.size < stored.size else (encoding, stored)
     # If little or nothing changed, a little of the chunk shows that it is worth more than that.
     sample = source[: _SAMPLE_BYTES + _SAMPLE_PER_BYTE * stored.size]
     cost = stored.size + _MIN_DELTA_GAIN_BYTES
