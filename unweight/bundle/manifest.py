@@ -158,7 +158,7 @@ class Manifest:
             ],
         }
         if base := self.base:
-            place = {"hub": base.hub} if base.hub else {"relative": base.relative}
+            place: dict[str, Any] = {"hub": base.hub} if base.hub else {"relative": base.relative}
             place = {"url": base.path} if base.path else place
             digests = [base.digests[file] for file in base_files]
             body["base"] = place | {"files": base_files, "digests": digests}

@@ -45,7 +45,8 @@ class BundleWriter:
     ) -> int:
         """Store one blob and return its index. A blob never spans two containers."""
         container = self._container_for(source_bytes)
-        start, chunks, identities = container.size, [], []
+        start, identities = container.size, []
+        chunks: list[Chunk] = []
         terms: list[TermEntry] = []
         for chunk, stored, identity, term in encoded:
             if not chunks:
