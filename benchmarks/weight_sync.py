@@ -97,7 +97,7 @@ class Unweight:
         self.receive(self.send(first))
         self.held()
 
-    def receive(self, path: Path) -> None:
+    def receive(self, path: Path | str) -> None:
         self._changed = self._receiver.receive(path)
 
     def held(self) -> list[Bytes]:
