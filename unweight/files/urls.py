@@ -7,7 +7,6 @@ from urllib.parse import quote, unquote
 
 from unweight.errors import UnweightError
 
-BUCKET_SCHEMES = ("s3", "gs", "az")
 WEB_SCHEMES = ("http", "https")
 
 # A secret key may hold a slash, so in a bucket's URL a login is all from a colon to an @.
