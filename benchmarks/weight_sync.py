@@ -94,7 +94,7 @@ class Unweight:
         self.send = unweight.WeightSender(folder).send
         self._receiver = unweight.WeightReceiver()
         self._weights: Weights = {}
-        self.receive(self.send(first))
+        self.receive(Path(self.send(first)))
         self.held()
 
     def receive(self, path: Path | str) -> None:

@@ -5,7 +5,6 @@ import os
 import posixpath
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from pathlib import Path
 
 from unweight.archive import added, gates, reports, sources
@@ -32,7 +31,9 @@ Given = str | os.PathLike[str]
 # Entered only after a download from the Hub, whose client draws bars of its own.
 Bars = Callable[[], AbstractContextManager[Progress]]
 
-_NO_BARS: Bars = partial(nullcontext, silent)
+
+def _no_bars() -> AbstractContextManager[Progress]:
+    return nullcontext(silent)
 
 
 class BaseNeedsArchive(UnweightError):
@@ -49,7 +50,7 @@ def compress(
     base: str | None = None,
     revision: str | None = None,
     force: bool = False,
-    bars: Bars = _NO_BARS,
+    bars: Bars = _no_bars,
 ) -> Report:
     """With a `base`, an archive is a delta against it. Any other kind is made from such a delta."""
     makes_delta = base is not None and preset.purpose == "archive"
@@ -80,7 +81,7 @@ def verify(
     max_size: int | None = None,
     revision: str | None = None,
     compare_logits: Callable[[hub.Location, hub.Location], Report] | None = None,
-    bars: Bars = _NO_BARS,
+    bars: Bars = _no_bars,
 ) -> Report:
     """`revision` is that of `model` if that is a Hub id, and otherwise that of `bundle`."""
     model_is_remote = model is not None and hub.is_hub_id(model)
@@ -127,7 +128,7 @@ def decompress(
     salvage: bool = False,
     revision: str | None = None,
     force: bool = False,
-    bars: Bars = _NO_BARS,
+    bars: Bars = _no_bars,
 ) -> Report:
     """Restore all of a bundle's source files, or only `files`."""
     target = _target(output)

@@ -23,7 +23,7 @@ def transfer_bar(label: str, total_bytes: int) -> Advance:
         return silent(label, total_bytes)
     from huggingface_hub.utils.tqdm import tqdm
 
-    bar = tqdm(
+    bar = tqdm(  # type: ignore[no-untyped-call]
         desc=label,
         total=total_bytes,
         unit="B",

@@ -242,7 +242,7 @@ class RemoteFolder:
 
     def open(self, name: str) -> RemoteFile | None:
         found = RemoteObject.find(self.url / name)
-        return found and RemoteFile(found, self._read_ahead)
+        return RemoteFile(found, self._read_ahead) if found else None
 
     def expect(self, ranges: Iterable[FileRange], progress: Progress = silent) -> None:
         ours = (

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from unweight.errors import UnweightError
-from unweight.files.access import readers_of
+from unweight.files.access import OWNER, readers_of
 from unweight.files.output import staged_file
 from unweight.files.remote import RemoteFolder
 from unweight.integrations.models import from_pretrained
@@ -32,10 +32,13 @@ def tune_bundle(
             raise UnweightError(f"{output}: exists and is no plan; choose another output") from None
     device = one_device(device_name)
     quieten_transformers()
+    if isinstance(folder, Path):
+        given, readers = str(folder), readers_of([folder], output)
+    else:
+        given, readers = folder.url.in_full, OWNER
     # Opened first, so that a bad output costs no tuning.
-    with staged_file(output, force, readers_of([folder], output)) as draft:
+    with staged_file(output, force, readers) as draft:
         # Under a budget the larger form may not fit, so the smaller one is loaded, on the host.
-        given = folder if isinstance(folder, Path) else folder.url.in_full
         model = from_pretrained(given, "palette" if budget_bytes is None else "huffman")
         if not model.can_generate() or model.config.is_encoder_decoder:
             raise UnweightError(
