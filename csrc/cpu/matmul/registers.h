@@ -13,9 +13,11 @@ constexpr size_t kBlockBytes = 48 << 10;
 // With two columns in a lane there is so little work for each byte that one stream is fastest,
 // until more tokens make the loads of activations the limit.
 constexpr size_t kMaxStreams = 4;
+// Rows that share each load of the activations. With several vectors to a run, four would spill.
+constexpr size_t kMaxAbreast = kRunVectors == 1 ? 4 : 2;
 constexpr size_t streams_for(size_t tokens) {
   if (kLaneColumns == 2) return tokens > 2 ? kMaxStreams : 1;
-  return tokens > 2 && kVectorRegisters < 32 ? kMaxStreams / 2 : kMaxStreams;
+  return tokens > 2 ? kMaxAbreast : kMaxStreams;
 }
 
 // Tokens are dealt evenly to as few groups as will do.
@@ -121,7 +123,7 @@ template <size_t kTokens, size_t kStreams, class AnyCursor, class Prefetch>
 UNWEIGHT_INLINE void multiply_rows(const float* x, const float* x_end,
                                    AnyCursor (&cursors)[kStreams], Bytes lookup,
                                    Prefetch&& prefetch_for, Sums out, size_t rows_apart) {
-  constexpr size_t kSums = sums_for(kTokens), kAbreast = std::min(kStreams, kVectorRegisters / 8);
+  constexpr size_t kSums = sums_for(kTokens), kAbreast = std::min(kStreams, kMaxAbreast);
   RowSums<kTokens> sums[kStreams] = {};
   for (; x < x_end; x += kTokens * kRunLanes) {
     UNWEIGHT_UNROLL
