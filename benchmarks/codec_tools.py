@@ -35,8 +35,6 @@ def run(*words: object) -> None:
     """Run a command, from beside this Python if it is there."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     variables = os.environ | {"PATH": path}
-    # pip compiles a peer as it installs it. A checkout is compiled in the round that warms up.
-    variables.pop("PYTHONDONTWRITEBYTECODE", None)
     subprocess.run(list(map(str, words)), check=True, capture_output=True, env=variables)
 
 
