@@ -105,7 +105,7 @@ class MockBucket:
     # Faults.
 
     def fail(self, pattern, fault, times=None, after=0):
-        """Have the requests whose "METHOD path?query" matches meet a fault.
+        """Have the requests whose "METHOD path?query range" matches meet a fault.
 
         That is "cut", "stall", "lost" for a reply that is dropped whole, "whole" for a range that
         is ignored, a status, or a function to call first, which may return "dropped".
@@ -124,7 +124,7 @@ class MockBucket:
         seen = Request(
             *(environ[k] for k in ("REQUEST_METHOD", "PATH_INFO", "QUERY_STRING")), headers
         )
-        line = f"{seen.method} {seen.path}?{seen.query}"
+        line = f"{seen.method} {seen.path}?{seen.query} {headers.get('Range', '')}"
         with self._lock:
             self.requests.append(seen)
             due = (next(turns, None) for pattern, turns in self._faults if re.search(pattern, line))

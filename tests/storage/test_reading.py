@@ -266,3 +266,14 @@ def test_generate_takes_a_url(cli, bucket, real_model):
     url = bucket.upload(Path("local"), "b")
     prompt = "Hello", "--max-new-tokens", 4, "--temperature", 0
     assert cli("generate", url, *prompt).stdout == cli("generate", "local", *prompt).stdout
+
+
+@pytest.mark.slow
+def test_a_process_that_ends_with_requests_in_flight_prints_one_line(bucket, url):
+    program = "import unweight.files.read_ahead as r; r.REQUEST_BYTES = 100_000"
+    command = [sys.executable, "-c", f"{program}; import unweight.__main__", "verify", url]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stderr == ""
+    bucket.fail(CONTAINER + r".* bytes=\d{1,4}-\d{6}$", 403)  # The first weights.
+    bucket.fail(CONTAINER + r".* bytes=[5-9]\d{5}-", "stall")
+    printed = subprocess.run(command, capture_output=True, text=True).stderr
+    assert "access is denied" in printed and printed.count("\n") == 1, printed

@@ -3,10 +3,13 @@
 fsspec and asyncio take a while to import, so only a request imports them.
 """
 
+import atexit
 import errno
+import functools
+import os
 import re
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -27,6 +30,8 @@ _DENIED = (401, 403)
 _THROTTLED = (429, 503)
 _TAKEN = (409, 412)
 _SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?\S+")
+
+_running: set[Any] = set()  # The tasks of requests. Only fsspec's thread touches it.
 
 
 class Denied(UnweightError):
@@ -108,7 +113,34 @@ def start(url: Url, call: Callable[[Any, str], Awaitable[Result]]) -> "Future[Re
                 await asyncio.sleep(WEB_FIRST_WAIT_SECONDS * 2**attempt)
             return await call(client, url.in_full)
 
-    return asyncio.run_coroutine_threadsafe(run(), client.loop)
+    async def run_tracked() -> Result:
+        _running.add(task := asyncio.current_task())
+        try:
+            return await run()
+        finally:
+            _running.discard(task)
+            # Only now, so that it runs before fsspec closes the session that this has opened.
+            _cancel_at_exit(client.loop)
+
+    return asyncio.run_coroutine_threadsafe(run_tracked(), client.loop)
+
+
+@functools.cache
+def _cancel_at_exit(loop: Any) -> None:
+    """End the requests that were reading ahead, or asyncio would complain of each on stderr."""
+    import asyncio
+
+    async def cancel() -> None:
+        while tasks := [task for task in _running if task.get_loop() is loop]:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    def wait_for_cancel(process: int) -> None:
+        if process == os.getpid():  # A forked child has no thread for this loop.
+            wait([asyncio.run_coroutine_threadsafe(cancel(), loop)], timeout=5)
+
+    atexit.register(wait_for_cancel, os.getpid())
 
 
 def _first_cause(error: BaseException) -> BaseException:

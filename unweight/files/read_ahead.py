@@ -210,4 +210,4 @@ def _on_reply(
     reply: "Future[bytes]",
 ) -> None:
     if (read_ahead := owner()) and (arrived := request()):
-        read_ahead._arrived(arrived, has_failed=reply.exception() is not None)
+        read_ahead._arrived(arrived, has_failed=reply.cancelled() or bool(reply.exception()))
