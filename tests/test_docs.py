@@ -50,7 +50,7 @@ class Reader:
 
     def console(self, text):
         """Each line that is shown must be printed, in that order. "..." stands for others."""
-        for command, shown in re.findall(r"(?m)^\$ (.*)\n((?:[^$].*\n|\n)*)", text):
+        for command, shown in re.findall(r"(?m)^\$ (.*)\n((?:(?!\$).*\n)*)", text):
             program, *arguments = shlex.split(command)
             assert program == "unweight"
             printed = map(wording, self.cli(*arguments).output.splitlines())
