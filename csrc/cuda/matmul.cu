@@ -222,56 +222,38 @@ __device__ void multiply_overlapped(Sums& sums, Stages& ring, u32 steps, const T
 // blocks, so the result repeats, and returns true. No block ever waits for another.
 __device__ bool combine(const Arguments& args, u32 split_tile, Sums& all) {
   const auto sum = [&](u32 i) -> float& { return all[i / kMatrixSums][i % kMatrixSums]; };
-  constexpr u32 kVectors = kSums / 4, kSlotsInFlight = kSums <= 16 ? 4 : 1;
+  constexpr u32 kVectors = kSums / 4, kSlotsInFlight = kTokens <= 16 ? 4 : 1;
   const Schedule& schedule = args.schedule;
   const u32 first = schedule.owner_of(split_tile * schedule.steps);
   const u32 last = schedule.owner_of((split_tile + 1) * schedule.steps - 1);
-  const u32 first_slot = schedule.slot_of(first, split_tile);
   const auto slot = [&](u32 block) {
-    const u32 number = block == first ? first_slot : 2 * block;
-    return args.partial_sums + number * (kVectors * tile::kThreads) + threadIdx.x;
+    return args.partial_sums + schedule.slot_of(block, split_tile) * (kVectors * tile::kThreads) +
+           threadIdx.x;
   };
-  u32* const counter = args.counters + split_tile * tile::kWarps + threadIdx.x / kWarpThreads;
-  const bool is_first_lane = threadIdx.x % kWarpThreads == 0;
-
-  // A tile's first steps are the last that their block takes, so it tends to arrive last. If it
-  // sees that it has, nobody needs its sums. Narrow ones cost less to store than to ask about.
-  u32 earlier = 0;
-  if (kSums >= 64 && blockIdx.x == first && is_first_lane) earlier = ptx::peek(counter);
-  if (__shfl_sync(kAllLanes, earlier, 0) != last - first) {
-    float4* const mine = slot(blockIdx.x);
+  float4* const mine = slot(blockIdx.x);
 #pragma unroll
-    for (u32 v = 0; v < kVectors; ++v) {
-      mine[v * tile::kThreads] = {sum(4 * v), sum(4 * v + 1), sum(4 * v + 2), sum(4 * v + 3)};
-    }
+  for (u32 v = 0; v < kVectors; ++v) {
+    mine[v * tile::kThreads] = {sum(4 * v), sum(4 * v + 1), sum(4 * v + 2), sum(4 * v + 3)};
   }
+
   __syncwarp();  // So that the first lane releases every lane's stores.
-  // It wraps to zero on the last arrival, ready for the next launch.
-  if (is_first_lane) earlier = ptx::count_arrival(counter, last - first);
+  u32 earlier = 0;
+  if (threadIdx.x % kWarpThreads == 0) {
+    // It wraps to zero on the last arrival, ready for the next launch.
+    earlier = ptx::count_arrival(
+        args.counters + split_tile * tile::kWarps + threadIdx.x / kWarpThreads, last - first);
+  }
   __syncwarp();  // So that every lane has acquired what the first has.
   if (__shfl_sync(kAllLanes, earlier, 0) != last - first) return false;
 
-  // As a + b is b + a, the first two blocks can start from their own sums. Adding -0 changes no bit.
-  const bool keeps_own = blockIdx.x <= first + 1;
 #pragma unroll
-  for (u32 i = 0; i < kSums; ++i) sum(i) = keeps_own ? sum(i) : -0.f;
-#pragma unroll 1
-  for (u32 next = first + keeps_own; next <= last; next += kSlotsInFlight) {
-    float4 parts[kSlotsInFlight][kVectors];
+  for (u32 i = 0; i < kSums; ++i) sum(i) = 0;
+#pragma unroll kSlotsInFlight
+  for (u32 block = first; block <= last; ++block) {
+    const float4* const theirs = slot(block);
 #pragma unroll
-    for (u32 s = 0; s < kSlotsInFlight; ++s) {
-      const u32 block = next + s;
-      const float4* const theirs = slot(keeps_own && block == blockIdx.x ? first : block);
-#pragma unroll
-      for (u32 v = 0; v < kVectors; ++v) {
-        parts[s][v] = {-0.f, -0.f, -0.f, -0.f};
-        if (s == 0 || block <= last) parts[s][v] = ptx::load_past_l1(theirs + v * tile::kThreads);
-      }
-    }
-#pragma unroll
-    for (u32 i = 0; i < kSlotsInFlight * kVectors; ++i) {
-      const u32 v = i % kVectors;
-      const float4& part = parts[i / kVectors][v];
+    for (u32 v = 0; v < kVectors; ++v) {
+      const float4 part = ptx::load_past_l1(theirs + v * tile::kThreads);
       sum(4 * v) += part.x, sum(4 * v + 1) += part.y;
       sum(4 * v + 2) += part.z, sum(4 * v + 3) += part.w;
     }

@@ -90,16 +90,6 @@ __device__ inline void prefetch_to_l1(const void* from) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(from)));
 }
 
-// A counter's present value. It orders no other access.
-__device__ inline u32 peek(const u32* counter) {
-  u32 count;
-  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];"
-               : "=r"(count)
-               : "l"(__cvta_generic_to_global(counter))
-               : "memory");
-  return count;
-}
-
 // Adds one, or wraps to zero from `last`, and returns the old value. It releases the writes that
 // this thread has made or synchronised with, and acquires those of all who counted before it.
 __device__ inline u32 count_arrival(u32* counter, u32 last) {

@@ -45,16 +45,7 @@ def _space(parts):
     raise Fault("unknown instruction: a generic or local access")
 
 
-def _peek(warp, parts, out, address):
-    """One lane's relaxed load of a counter, which acquires nothing."""
-    expect(parts, "relaxed", "gpu", "global")
-    (value,) = warp.memory.read(warp, warp.addresses(address, "global", 4), 4).view(np.uint32)
-    warp.set(out, np.full(32, value))
-
-
 def _load(warp, parts, out, address):
-    if "relaxed" in parts:
-        return _peek(warp, parts, out, address)
     expect(parts, "global", "shared", "shared::cta", "param", "v2", "v4", "cg")
     names, space = out if type(out) is tuple else (out,), _space(parts)
     size = len(names) * TYPES[parts[-1]].itemsize
