@@ -271,6 +271,14 @@ def test_force_spares_a_plain_base_but_not_a_mere_copy(cli, make):
     cli("decompress", "other", "-o", "copy", "--force")
 
 
+def test_force_does_not_take_a_sibling_for_a_missing_base(cli, make):
+    make(0, "root")
+    make(1, "first", "root")
+    make(2, "second", "root")
+    shutil.rmtree("root")
+    cli("compress", "run/c1", "-o", "first", "--force")
+
+
 def test_force_spares_a_checkpoint_in_a_base_that_is_a_whole_run(cli, make):
     make(0, "root")
     make(1, "run/delta", "run")

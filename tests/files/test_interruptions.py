@@ -12,6 +12,7 @@ from samples import gaussian, read_folder, safetensors_bytes, stepped, write_fol
 # It forks for each stop, so it runs in a process of its own, with no threads.
 SCRIPT = """
 import errno, itertools, json, os, shutil, signal, sys
+from pathlib import Path
 from unweight import system
 from unweight.archive import compress
 from unweight.archive import decompress
@@ -36,6 +37,7 @@ for name in ("write_file", "sync", "exchange"):
 
 for stop in range(1, 500):
     shutil.copytree("start", str(stop))
+    Path(".unweight-deltas").unlink(missing_ok=True)  # Or each run would visit all earlier ones.
     if not os.fork():
         signal.alarm(60)
         os.chdir(str(stop))
@@ -51,12 +53,12 @@ for stop in range(1, 500):
         sys.addaudithook(hook)
         try:
             main(command)
-        except SystemExit:
-            os._exit(0 if next(events) > stop else 7)
+        except SystemExit as exit:
+            os._exit(0 if next(events) > stop else 9 if exit.code else 7)
         finally:
             os._exit(9)
     status = os.waitstatus_to_exitcode(os.wait()[1])
-    assert status != 9, "an exception escaped"
+    assert status != 9, "an exception escaped, or it failed unprovoked"
     assert status != -signal.SIGALRM, "the command hung"
     if status == 7:
         break

@@ -174,7 +174,7 @@ def _would_be_lost(catalog: Catalog, delta: Entry, final: Path, staged: Path) ->
     above = [path for path in recorded if not inside and holds(path, final)]
     old = catalog.at(Folder(inside or final))
     is_recorded = bool(inside or above)
-    if not old or not (is_recorded or (old.is_bundle and not old.fault and old.may_serve(delta))):
+    if not old or not (is_recorded or _may_stand_in(old, delta)):
         return False
 
     blobs = open_manifest(delta.location.storage).blobs
@@ -212,6 +212,12 @@ def _would_be_lost(catalog: Catalog, delta: Entry, final: Path, staged: Path) ->
         return False
     # A plain folder may be an original, which is to be deleted now that a bundle holds it.
     return is_recorded or not others[0].is_bundle or not _gives(catalog, others[0], delta, ranges)
+
+
+def _may_stand_in(entry: Entry, delta: Entry) -> bool:
+    """Whether `entry` could be the base of `delta`, and is no sibling that needs that base too."""
+    is_sibling = bool(delta.base_digests) and entry.base_digests >= delta.base_digests
+    return entry.is_bundle and entry.may_serve(delta) and not is_sibling
 
 
 def _serves(new: Entry, delta: Entry, ranges: list[BaseRange]) -> bool:
