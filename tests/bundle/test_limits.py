@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import transformers
 
 import unweight
 from unweight.bundle.chunks import StoredChunk
@@ -99,7 +100,7 @@ def test_a_small_bundle_of_half_a_petabyte(cli, tmp_path, monkeypatch):
     assert "needs 562,949," in cli.error("decompress", "bomb")
     assert os.listdir(tmp_path) == ["bomb"]
     with pytest.raises(unweight.UnweightError, match="more than this machine has"):
-        unweight.from_pretrained("bomb")
+        unweight.from_pretrained("bomb", config=transformers.LlamaConfig())
     monkeypatch.setattr("unweight.system.memory_bytes", lambda: 1 << 32)
     with pytest.raises(unweight.UnweightError, match="t0 is 8,589,934,592 bytes"):
         next(unweight.iter_tensors("bomb"))

@@ -20,6 +20,7 @@ from click.testing import CliRunner
 from unweight.cuda import selection
 from unweight.cuda.variants import VARIANTS
 from unweight.errors import UnweightError
+from unweight.torch.fusion.cuda_graph import Graph
 from unweight.tuning import graphs
 
 from ptx.graphs import Graphs
@@ -55,7 +56,7 @@ def in_the_executor(report, stand_in_graphs, monkeypatch):
     def execute(command, seconds, work):
         if command[0] == "env":
             _, setting, *command = command
-            monkeypatch.setenv(*setting.split("="))
+            os.environ.update([setting.split("=")])  # `report` puts it back.
             monkeypatch.setattr(selection, "_launchers", {})
         _, script, *arguments = command
         has_sizes = not script.endswith(("gpu_rows.py", "gpu_selfcheck.py"))
@@ -154,6 +155,7 @@ def test_a_wrong_answer_is_not_timed(report, in_the_executor, target, monkeypatc
 
 def test_each_candidate_is_timed_in_a_graph_of_its_own(monkeypatch):
     gpu, counts = Graphs(monkeypatch), {name: torch.zeros(1) for name in "ab"}
+    monkeypatch.setattr(graphs, "Graph", lambda run, _: Graph(run, torch.device("cpu")))
     candidates = {name: functools.partial(count.add_, 1) for name, count in counts.items()}
     assert graphs.graph_seconds(candidates, rounds=2, replays=3).keys() == counts.keys()
     assert gpu.captures == 2 and gpu.replays >= 2 * 2 * 3

@@ -1,6 +1,7 @@
 import copy
 import pickle
 import runpy
+import tomllib
 import weakref
 from pathlib import Path
 from unittest import mock
@@ -317,9 +318,8 @@ def test_the_gpu_benchmark_tunes_a_plan(torch_device, monkeypatch):
     model = runpy.run_path(BENCHMARKS / "gpu_model.py")
     report = model["tune_model"](model["TOY"], [2], torch_device)
     assert report["tokens_per_second"] == {2: (1, pytest.approx(2))}
-    assert (
-        'down_proj" = { pipeline = "exponent", kernel = "t16", decoder_sms = 1 }' in report["plan"]
-    )
+    chosen = tomllib.loads(report["plan"])["batch"]["2"]["huffman"]["model.layers.*.mlp.down_proj"]
+    assert chosen == {"pipeline": "exponent", "kernel": "t16", "decoder_sms": 1}
 
 
 def test_a_device_that_is_not_there(cli, cpu_logits, monkeypatch):

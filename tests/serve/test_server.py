@@ -16,10 +16,7 @@ from chat_server import CHAT, KEY, ask, error_of, fetch, send, serving, wait_unt
 from openai.types import Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from unweight.archive.compress import compress
-from unweight.bundle.presets import Preset
-from unweight.checkpoint import hub
-from unweight.checkpoint.folder import open_model
+import unweight
 from unweight.integrations.transformers.text import conversation
 from unweight.integrations.transformers.text.load import load_text_model
 from unweight.serve import admission
@@ -34,7 +31,8 @@ BRIEF = FRANCE | {"max_tokens": 1}
 @pytest.fixture(scope="module")
 def folder(real_model, tmp_path_factory):
     path = tmp_path_factory.mktemp("served") / "smol"
-    return compress(open_model(hub.locate(real_model)), path, Preset("inference")).folder
+    unweight.compress(real_model, path, purpose="inference")
+    return path
 
 
 @pytest.fixture(scope="module")

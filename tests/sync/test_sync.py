@@ -257,7 +257,8 @@ def test_a_long_run_opens_one_bundle_a_step(sender, monkeypatch, cli):
     for step in range(40):
         paths.append(sender.send(train(tensors, "mlp", seed=step)))
         assert bits(receiver.receive(paths[-1])) == bits(tensors)
-    assert opened == paths
+    assert len(opened) == 2 * len(paths)  # The sender reads each back before it is renamed.
+    assert [folder.path for folder in opened[1::2]] == paths
     assert bits(WeightReceiver().receive(paths[-1])) == bits(tensors)
     assert len(cli.json("verify", paths[-1])["bases"]) == 39
     shutil.rmtree(paths[0].parent)

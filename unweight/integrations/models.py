@@ -92,11 +92,10 @@ def from_pretrained(
 ) -> Any:
     """The transformers model or diffusers pipeline in `bundle`, with its matrices compressed.
 
-    `bundle` is a bundle or a plain model, as a folder or a Hub id, or a bundle's URL.
-    With `exact`, the outputs are
-    identical to the original's. `plan` is a file from `unweight tune`: its hard layers are
-    Huffman-resident whatever `resident` says. `base` is where a delta's base now lies. Other
-    arguments are those of the library's own `from_pretrained`.
+    `bundle` is a bundle or a plain model, as a folder or a Hub id, or a bundle's URL. With `exact`,
+    the outputs are identical to the original's. `plan` is a file from `unweight tune`: its hard
+    layers are Huffman-resident whatever `resident` says. `base` is where a delta's base now lies.
+    Other arguments are those of the library's own `from_pretrained`.
     """
     installer = Installer(resident, exact, plan)
     require("transformers")
