@@ -10,6 +10,7 @@ register = entry.load()
 assert "torch" not in sys.modules
 
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+from vllm.engine.arg_utils import EngineArgs  # As vLLM has, before it loads a plug-in.
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 from vllm.model_executor.model_loader import BaseModelLoader
 
@@ -20,8 +21,10 @@ assert QUANTIZATION_METHODS.count("unweight") == 1
 assert "unweight" in WeightTransferEngineFactory._registry
 assert BaseModelLoader.create_model is create_model
 assert set(sys.modules) - before == {
-    "unweight.integrations.vllm.config", "unweight.integrations.vllm.loader"
-}
+    *(f"unweight.integrations.vllm.{name}" for name in ("config", "loader", "remote")),
+    "unweight.files",
+    "unweight.files.urls",
+}, set(sys.modules) - before
 assert "unweight._native" not in sys.modules
 """
 
