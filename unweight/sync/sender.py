@@ -132,8 +132,8 @@ class WeightSender:
         """Write the next step, and return its bundle's path, or its URL as a string.
 
         It is a delta against the last, unless it is the first, the last failed, a step that it
-        would need is gone, or `whole` is set.
-        Each tensor has been copied by the time that the next is asked for.
+        would need is gone, or `whole` is set. Each tensor has been copied by the time that the next
+        is asked for.
         """
         last, self._last = self._last, None
         path = self._next_path(last)

@@ -19,6 +19,9 @@ from torch._jit_internal import is_scripting as is_scripting
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.nn.modules import module as torch_module
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils._device import DeviceContext
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -94,12 +97,40 @@ def is_under_mode() -> bool:
     )
 
 
+_HOOK_TABLES = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_backward_pre_hooks",
+    "_backward_hooks",
+)
+_WEIGHT_HOOKS = BasePruningMethod, SpectralNorm, WeightNorm
+
+
 def has_global_hooks() -> bool:
     return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
 
 
 def forward_hooks(module: nn.Module) -> tuple[Callable[..., Any], ...]:
     return (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+
+
+def copy_call_hooks(source: nn.Module, copy: nn.Module) -> None:
+    """Give `copy` the hooks around `source`'s passes.
+
+    Left out are those that only compute its weight, and ours, which serve its place in a model.
+    """
+
+    def is_kept(hook: object) -> bool:
+        is_ours = str(getattr(hook, "__module__", "")).startswith("unweight.")
+        return not (is_ours or isinstance(hook, _WEIGHT_HOOKS))
+
+    for table in _HOOK_TABLES:
+        hooks = getattr(source, table).items()
+        getattr(copy, table).update((key, hook) for key, hook in hooks if is_kept(hook))
+    copy._is_full_backward_hook = source._is_full_backward_hook
 
 
 def intercept_set_data(handler: Callable[[Tensor, Tensor], bool]) -> None:

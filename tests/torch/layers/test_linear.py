@@ -192,3 +192,14 @@ def test_inputs_that_are_not_finite(isa, pair, tokens, dtype):
         expected, actual = F.linear(x.float(), dense.weight.float()), layer(x)
         for kind in (torch.isnan, torch.isposinf, torch.isneginf):
             assert torch.equal(kind(actual), kind(expected))
+
+
+def test_a_copy_has_the_layers_hooks():
+    dense, x = dense_linear(with_outliers(70, 200), bias=True), normal(3, 200).requires_grad_()
+    prune.l1_unstructured(dense, "weight", 0.25)
+    dense.register_forward_pre_hook(lambda _, args, kw: ((2 * args[0],), kw), with_kwargs=True)
+    dense.register_forward_hook(lambda _, args, output: output + 1)
+    dense.register_full_backward_hook(lambda _, inputs, outputs: (-inputs[0],))
+    layer = unweight.Linear.from_linear(dense, exact=True)
+    assert_same_bits(layer(x), dense(x))
+    assert_same_bits(*(torch.autograd.grad(each(x).sum(), x)[0] for each in (layer, dense)))

@@ -70,3 +70,7 @@ def test_a_copy_would_lose_a_layers_own_forward():
 
     with pytest.raises(unweight.UnweightError, match="Scaled: has a forward of its own"):
         unweight.Linear.from_linear(Scaled(64, 64).bfloat16())
+    patched = nn.Linear(64, 64).bfloat16()
+    patched.forward = lambda x: 2 * nn.Linear.forward(patched, x)
+    with pytest.raises(unweight.UnweightError, match="Linear: has a forward of its own"):
+        unweight.Linear.from_linear(patched)

@@ -10,7 +10,7 @@ from unweight.errors import UnweightError
 from unweight.plans import AUTO, FULL_DECODE, Choice, check_resident, covers
 from unweight.torch import backends
 from unweight.torch.guard.calls import linear_obstacle
-from unweight.torch.internals import is_autocast_enabled, is_recorded, is_scripting
+from unweight.torch.internals import copy_call_hooks, is_autocast_enabled, is_recorded, is_scripting
 from unweight.torch.layers.compressed import CompressedLayer
 from unweight.torch.packed import PackedWeight
 from unweight.torch.weight import ops
@@ -38,7 +38,7 @@ class Linear(CompressedLayer, nn.Linear):
     def from_linear(
         cls, linear: nn.Linear, resident: str = "palette", exact: bool = False
     ) -> "Linear":
-        """A compressed copy of `linear`, whose weight must be BF16.
+        """A compressed copy of `linear`, with its hooks. Its weight must be BF16.
 
         `resident` is "palette", or "huffman" for a tenth less memory and less speed.
         With `exact`, each call decodes the weight and runs torch's own matmul, so that the output
@@ -58,6 +58,7 @@ class Linear(CompressedLayer, nn.Linear):
             keep_trainable(copy.weight, Freeze("weight"))
         if linear.bias is not None:
             copy.bias = nn.Parameter(linear.bias.detach().clone(), linear.bias.requires_grad)
+        copy_call_hooks(linear, copy)
         layer = cls.swap_in(copy)
         layer.exact = exact
         watch_training(layer)
@@ -122,7 +123,7 @@ class Linear(CompressedLayer, nn.Linear):
 def _check_copyable(linear: nn.Linear) -> None:
     """Refuse a layer that computes more than a product with the bits of its weight."""
     kind = type(linear)
-    if kind.forward not in (nn.Linear.forward, Linear.forward):
+    if getattr(linear.forward, "__func__", None) not in (nn.Linear.forward, Linear.forward):
         raise UnweightError(
             f"{kind.__name__}: has a forward of its own, which a copy would lose; "
             "unweight.compress_model keeps it"
